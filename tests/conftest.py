@@ -1,0 +1,59 @@
+"""Fixtures and options that every test can use."""
+
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    # Triton reads this when it is first imported, which torch.compile may do at any time.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from torch_softmax_ext import _C
+
+BACKENDS = ["cpu", "cuda" if torch.cuda.is_available() else "interpreter"]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend", choices=BACKENDS, help="run tests that take `device` on this back end alone"
+    )
+    parser.addoption(
+        "--generated-cases", type=int, default=400, help="how many generated cases to check"
+    )
+    parser.addoption(
+        "--generated-seed", type=int, default=0, help="the number of the first generated case"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        chosen = metafunc.config.getoption("backend")
+        metafunc.parametrize("backend", [chosen] if chosen else BACKENDS)
+
+
+@pytest.fixture
+def device(backend):
+    """The device for a value test, which then runs once on each back end.
+
+    "cpu" is the C++ kernels and "cuda" the Triton kernels. With no GPU, "interpreter" sends CPU
+    tensors through the GPU launchers and Triton's interpreter.
+    """
+    if backend != "cpu":
+        pytest.importorskip("triton")
+    previous = _C.set_interpret(backend == "interpreter")
+    yield torch.device("cuda" if backend == "cuda" else "cpu")
+    _C.set_interpret(previous)
+
+
+@pytest.fixture
+def set_threads():
+    """`torch.set_num_threads`, undone after the test."""
+    previous = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(previous)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
