@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
     # Triton reads this when it is first imported, which torch.compile may do at any time.
     os.environ["TRITON_INTERPRET"] = "1"
 
+import torch_softmax_ext as ext
 from torch_softmax_ext import _C
 
 BACKENDS = ["cpu", "cuda" if torch.cuda.is_available() else "interpreter"]
@@ -26,10 +27,17 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "large: too much data for Triton's interpreter")
+
+
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         chosen = metafunc.config.getoption("backend")
-        metafunc.parametrize("backend", [chosen] if chosen else BACKENDS)
+        backends = [chosen] if chosen else BACKENDS
+        if metafunc.definition.get_closest_marker("large"):
+            backends = [backend for backend in backends if backend != "interpreter"]
+        metafunc.parametrize("backend", backends)
 
 
 @pytest.fixture
@@ -44,6 +52,12 @@ def device(backend):
     previous = _C.set_interpret(backend == "interpreter")
     yield torch.device("cuda" if backend == "cuda" else "cpu")
     _C.set_interpret(previous)
+
+
+@pytest.fixture(params=["softmax", "log_softmax"])
+def function(request):
+    """`ext.softmax`, then `ext.log_softmax`."""
+    return getattr(ext, request.param)
 
 
 @pytest.fixture
