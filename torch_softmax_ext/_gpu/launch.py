@@ -1,0 +1,104 @@
+"""Plans a call and launches its kernel: on the current stream, with no host synchronisation."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from .arithmetic import INTERPRETED
+from .plan import Plan, Tuning, Work, ceil_power, choose
+from .traversal import SUMMARY_SIZE
+
+Shape = tuple[int, int, int]  # outer, length, inner
+
+_pinned: tuple[int, Tuning] | None = None
+_interpreter_lock = threading.Lock()
+
+
+def launch(
+    kernel: Any,
+    shape: Shape,
+    work: Work,
+    device: torch.device,
+    dtype: torch.dtype,
+    arguments: tuple[Any, ...],
+    summarizes: bool = True,
+    finishes: bool = True,
+    asserts: bool = False,
+) -> None:
+    """Runs an op that computes in `dtype`: one launch, or two if its rows are split."""
+    tiling, programs, warps = plan_for(shape, work, device)
+    run = _interpret if device.type == "cpu" else _run
+    partials = None
+    if summarizes and tiling.splits > 1:
+        size = shape[0] * shape[2] * SUMMARY_SIZE.value * tiling.splits
+        partials = torch.empty(size, dtype=dtype, device=device)
+        first = (*shape, partials, tiling, False, *arguments)
+        run(kernel, (programs, tiling.splits), first, warps, False)
+    final = (*shape, partials, tiling, True, *arguments)
+    run(kernel, (programs, tiling.splits if finishes else 1), final, warps, asserts)
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_for(shape: Shape, work: Work, device: torch.device) -> Plan:
+    if _pinned is not None:
+        return choose(*shape, work, *_pinned)
+    if device.type == "cpu":
+        return choose(*shape, work, *_interpreter_chip(shape))
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    return choose(*shape, work, processors, Tuning())
+
+
+@contextmanager
+def pinned(processors: int, tuning: Tuning) -> Iterator[None]:
+    """Plans every launch for this chip and tuning, whatever the device: for sweeps and tests."""
+    global _pinned
+    previous, _pinned = _pinned, (processors, tuning)
+    plan_for.cache_clear()
+    try:
+        yield
+    finally:
+        _pinned = previous
+        plan_for.cache_clear()
+
+
+def _run(
+    kernel: Any, grid: tuple[int, int], arguments: tuple[Any, ...], warps: int, asserts: bool
+) -> None:
+    # Triton drops device assertions unless `debug` is on, and then adds its own unless told not to.
+    kernel.run(
+        *arguments,
+        grid=grid,
+        warmup=False,
+        num_warps=warps,
+        enable_fp_fusion=False,
+        debug=asserts,
+        sanitize_overflow=False,
+    )
+
+
+def _interpret(*launch_arguments: Any) -> None:
+    import numpy
+
+    if not INTERPRETED or isinstance(tl.sum, triton.JITFunction):
+        raise RuntimeError(
+            "Triton was imported before its interpreter was asked for: set TRITON_INTERPRET=1"
+        )
+    # The interpreter keeps its state in globals, and NumPy warns of every infinity.
+    with _interpreter_lock, numpy.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
+        _run(*launch_arguments)
+
+
+def _interpreter_chip(shape: Shape) -> tuple[int, Tuning]:
+    """The interpreter pays by the tile, so it gets a tiny chip and tiles that grow with the tensor."""
+    outer, length, inner = shape
+    tile = min(max(ceil_power(outer * length * inner) // 4, 512), 2**18)
+    step = max(tile // 2, Tuning.step)
+    return 2, Tuning(tile=tile, step=step, row_step=step, split_programs=1)

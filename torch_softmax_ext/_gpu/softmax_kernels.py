@@ -1,0 +1,135 @@
+"""Softmax and log-softmax, forward and backward."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .arithmetic import exp, fold_exponentials, fold_sums, log1p, read, write
+from .masking import Masking, add_float_mask, visibility
+from .traversal import Tile, claim, traverse
+
+
+class Job(NamedTuple):
+    result: tl.tensor
+    source: tl.tensor  # forward: the input. Backward: the forward's output
+    grad: tl.tensor  # backward only
+    scale: tl.tensor
+    masking: Masking
+    log: tl.constexpr
+    safe: tl.constexpr
+    dtype: tl.constexpr  # to compute in
+    wide: tl.constexpr  # whether the result has more than 16 bits
+
+
+@triton.jit
+def load_logits(job: Job, tile: Tile, CACHE: tl.constexpr) -> tl.tensor:
+    wanted, visible = visibility(job.masking, tile)
+    x = read(job.source + tile.offsets, wanted, job.dtype, CACHE) * job.scale
+    return tl.where(visible, add_float_mask(job.masking, tile, wanted, x), -float("inf"))
+
+
+@triton.jit
+def summarize_logits(job: Job, x: tl.tensor) -> tl.tuple:
+    return fold_logits(job, (x, tl.full(x.shape, 0, x.dtype)))
+
+
+@triton.jit
+def fold_logits(job: Job, parts: tl.tuple) -> tl.tuple:
+    peaks, rests = parts
+    return fold_exponentials(peaks, rests, job.log or job.wide, job.wide and not job.log)
+
+
+@triton.jit
+def finish_logits(
+    job: Job, tile: Tile, x: tl.tensor, summary: tl.tuple, CACHE: tl.constexpr
+) -> None:
+    peak, rest = summary
+    if job.safe:  # a row of only -inf then divides by 1, not by 0
+        rest = tl.where(rest == -1, 0, rest)
+    if job.log:
+        y = x - peak - log1p(rest)
+    else:  # in a row that stays in registers, the compiler reuses the fold's exponentials
+        y = exp(x - peak, job.wide) * (1 / (1 + rest))
+    write(job.result + tile.offsets, y, tile.valid, CACHE)
+
+
+@triton.jit
+def load_gradient(job: Job, tile: Tile, CACHE: tl.constexpr) -> tl.tuple:
+    wanted, visible = visibility(job.masking, tile)
+    y = read(job.source + tile.offsets, wanted, job.dtype, CACHE)
+    grad = read(job.grad + tile.offsets, tile.valid if job.log else wanted, job.dtype, CACHE)
+    return y, grad, visible, tile.valid
+
+
+@triton.jit
+def summarize_gradient(job: Job, values: tl.tuple) -> tl.tuple:
+    """The sum that the gradient needs and, if safe, how many entries have a probability."""
+    y, grad, visible, valid = values
+    # A hidden entry's gradient still enters log-softmax's sum, as it does after masked_fill.
+    parts = (tl.where(valid, grad, 0) if job.log else tl.where(visible, grad * y, 0),)
+    if job.safe:
+        parts += ((visible & (y != (-float("inf") if job.log else 0))).to(y.dtype),)
+    return fold_sums(job, parts)
+
+
+@triton.jit
+def finish_gradient(
+    job: Job, tile: Tile, values: tl.tuple, summary: tl.tuple, CACHE: tl.constexpr
+) -> None:
+    y, grad, visible, _ = values
+    result = grad - exp(y, job.wide) * summary[0] if job.log else y * (grad - summary[0])
+    if job.safe:
+        visible &= summary[1] != 0
+    write(job.result + tile.offsets, tl.where(visible, result * job.scale, 0), tile.valid, CACHE)
+
+
+@triton.jit(do_not_specialize=["outer", "length", "inner"])
+def softmax_kernel(
+    outer: tl.tensor,
+    length: tl.tensor,
+    inner: tl.tensor,
+    partials: tl.tensor,
+    TILING: tl.constexpr,
+    FINAL: tl.constexpr,
+    result: tl.tensor,
+    source: tl.tensor,
+    grad: tl.tensor,
+    scale: tl.float64,
+    LOG: tl.constexpr,
+    SAFE: tl.constexpr,
+    sizes: tl.tuple = None,
+    mask: tl.tensor = None,
+    mask_strides: tl.tuple = None,
+    mask_step: tl.tensor = None,
+    MASK_VECTOR: tl.constexpr = None,
+    query_strides: tl.tuple = None,
+) -> None:
+    """The forward pass, or with `grad` the backward."""
+    FORWARD: tl.constexpr = grad is None
+    RESULT: tl.constexpr = result.dtype.element_ty
+    DOUBLE: tl.constexpr = source.dtype.element_ty == tl.float64 or RESULT == tl.float64
+    DTYPE: tl.constexpr = tl.float64 if DOUBLE else tl.float32
+    rows = claim(outer, length, inner, TILING)
+    # Built in the call: Triton turns the constants in a tuple into tensors when it is assigned.
+    traverse(
+        Job(
+            result,
+            source,
+            grad,
+            tl.full((), scale, DTYPE),
+            Masking(rows.number, sizes, mask, mask_strides, mask_step, MASK_VECTOR, query_strides),
+            LOG,
+            SAFE,
+            DTYPE,
+            DOUBLE or RESULT == tl.float32,
+        ),
+        rows,
+        partials,
+        TILING,
+        FINAL,
+        load_logits if FORWARD else load_gradient,
+        summarize_logits if FORWARD else summarize_gradient,
+        fold_logits if FORWARD else fold_sums,
+        finish_logits if FORWARD else finish_gradient,
+    )
