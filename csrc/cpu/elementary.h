@@ -1,0 +1,104 @@
+// exp and log, for just the arguments that a softmax has.
+#pragma once
+
+#include <array>
+#include <numbers>
+
+#include "vec.h"
+
+namespace softmax_ext::cpu::CPU_CAPABILITY {
+
+template <class C>
+inline constexpr int kMantissaBits = std::numeric_limits<C>::digits - 1;
+template <class C>
+inline constexpr int kExponentBias = std::numeric_limits<C>::max_exponent - 1;
+// The number whose last place is worth 1: adding it rounds to an integer, left in the low bits.
+template <class C>
+inline constexpr C kRounder = Integer<C>(1) << kMantissaBits<C>;
+
+template <class C, size_t N>
+SOFTMAX_EXT_INLINE inline Vec<C> polynomial(Vec<C> x, const std::array<C, N>& coefficients) {
+  Vec<C> sum(coefficients[N - 1]);
+#pragma GCC unroll 16
+  for (size_t i = N - 1; i > 0; --i) sum = fmadd(sum, x, Vec<C>(coefficients[i - 1]));
+  return sum;
+}
+
+// Minimax fits of (exp(r) - 1) / r for |r| <= ln(2) / 2. They give exp(r) to 9.2e-8 and 3.4e-18.
+template <class C>
+inline constexpr std::array<float, 5> kExpSeries = {0.999999707f, 0.499991492f, 0.166676367f,
+                                                    0.0418979776f, 0.00829030157f};
+template <>
+inline constexpr std::array<double, 11> kExpSeries<double> = {1.0,
+                                                              0.500000000000001251,
+                                                              0.166666666666662168,
+                                                              0.0416666666665177053,
+                                                              0.00833333333354987664,
+                                                              0.00138888889463880957,
+                                                              0.000198412694365327404,
+                                                              2.48014905970120443e-5,
+                                                              2.75576268375512271e-6,
+                                                              2.7631049045249451e-7,
+                                                              2.49914154784316938e-8};
+
+// x - n * ln(2), for an integer n.
+template <class C>
+SOFTMAX_EXT_INLINE inline Vec<C> minus_ln2_times(Vec<C> n, Vec<C> x) {
+#if defined(__FMA__) || defined(__aarch64__)
+  // The product is exact, so only the constant errs: by 0.02 eps in float, and 0.15 in double.
+  return fmadd(n, Vec<C>(-std::numbers::ln2_v<C>), x);
+#else
+  constexpr long double kHigh = 355.0L / 512;  // Short enough that its product is exact.
+  return x - n * Vec<C>(C(kHigh)) - n * Vec<C>(C(std::numbers::ln2_v<long double> - kHigh));
+#endif
+}
+
+// exp(x) - Minus for x <= 0, as 2^n * exp(r). The relative error is at most (2 + |x| / 6) eps.
+// exp(0) is exactly 1, a result below the smallest normal number is 0, and NaN stays NaN.
+template <int Minus = 0, class C>
+SOFTMAX_EXT_INLINE inline Vec<C> exp_nonpositive(Vec<C> x) {
+  // At the floor, n plus the bias is 0: the bits of 2^n are then those of zero.
+  x = clamp_min(x, Vec<C>(-kExponentBias<C> * std::numbers::ln2_v<C>));
+  const Vec<C> rounder(kRounder<C> + kExponentBias<C>);
+  const Vec<C> biased = fmadd(x, Vec<C>(std::numbers::log2e_v<C>), rounder);
+  const auto power = cast_bits<Vec<C>>(cast_bits<Bits<C>>(biased) << kMantissaBits<C>);
+  const Vec<C> r = minus_ln2_times(biased - rounder, x);
+  const Vec<C> series = polynomial(r, kExpSeries<C>);
+  if constexpr (Minus == 0) {
+    // Not power * r first: that product would be flushed while the result is still normal.
+    return fmadd(series, r, Vec<C>(1)) * power;
+  } else {
+    return fmadd(series * r, power, power - Vec<C>(Minus));
+  }
+}
+
+// Taylor's series of (2 * atanh(s) / s - 2) / s^2 in s^2, enough for |s| <= 0.172.
+template <class C>
+inline constexpr auto kAtanhSeries = [] {
+  std::array<C, sizeof(C) == 4 ? 4 : 10> series;
+  for (size_t i = 0; i < series.size(); ++i) series[i] = C(2) / (2 * i + 3);
+  return series;
+}();
+
+// log(1 + x) for finite x >= 0, within 2 eps. -1 gives -inf, and NaN stays NaN.
+template <class C>
+SOFTMAX_EXT_INLINE inline Vec<C> log1p_nonnegative(Vec<C> x) {
+  // 1 + x = 2^n * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
+  const Vec<C> one(1);
+  const auto bits = cast_bits<Bits<C>>(one + x);
+  const auto exponent =
+      (bits - cast_bits<Integer<C>>(std::numbers::sqrt2_v<C> / 2)) >> kMantissaBits<C>;
+  const Vec<C> n =
+      cast_bits<Vec<C>>(exponent | cast_bits<Integer<C>>(kRounder<C>)) - Vec<C>(kRounder<C>);
+  // From x itself, not from the rounded 1 + x, so that a small x keeps all its digits.
+  const auto shrink =
+      cast_bits<Vec<C>>(cast_bits<Integer<C>>(C(1)) - (exponent << kMantissaBits<C>));
+  const Vec<C> f = fmadd(x, shrink, shrink - one);
+  // log(1 + f) = 2 * atanh(s), and 2 * s = f - s * f.
+  const Vec<C> s = f / (Vec<C>(2) + f);
+  const Vec<C> log = fmadd(s, fmadd(s * s, polynomial(s * s, kAtanhSeries<C>), Vec<C>(0) - f), f);
+  return select(x == Vec<C>(-1), Vec<C>(-kInfinity<C>),
+                fmadd(n, Vec<C>(std::numbers::ln2_v<C>), log));
+}
+
+}  // namespace softmax_ext::cpu::CPU_CAPABILITY

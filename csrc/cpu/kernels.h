@@ -1,0 +1,86 @@
+// What the CPU kernels take: raw pointers, sizes and strides. They know no Tensor.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+#include <c10/util/SmallVector.h>
+
+#include <cstdint>
+#include <optional>
+
+namespace softmax_ext::cpu {
+
+using Dims = c10::SmallVector<int64_t, 4>;
+
+// A call works on independent lines of `length` elements. `sizes` arranges the lines, slowest dim
+// first, and has at least one entry. Nothing is empty. In the result's layout, `inner` lines lie
+// between one element of a line and the next.
+struct Shape {
+  Dims sizes;
+  int64_t length, inner;
+};
+
+// Element `i` of the line at `index` is data[dot(index, strides) + i * step].
+struct Operand {
+  void* data;
+  c10::ScalarType dtype;
+  Dims strides;
+  int64_t step;
+};
+
+// What turns an input into logits.
+struct Masking {
+  double scale = 1;
+  std::optional<Operand> mask;   // Booleans keep entries, and floats are added.
+  std::optional<Operand> query;  // Causal: a line sees its elements up to dot(index, strides).
+  bool safe = false;             // A line of only -inf gives zeros, not NaN.
+};
+
+struct Softmax {
+  Shape shape;
+  Operand output, input;
+  Masking masking;
+  bool log;
+};
+
+struct SoftmaxBackward {
+  Shape shape;
+  Operand result, grad, output;
+  Masking masking;
+  bool log;
+};
+
+// The lines hold the classes from `first_class` on, of `classes` in all. `peaks`, `log_sums`, class
+// targets and the per-line operands of the two structs below have one element a line.
+struct Loss {
+  Shape shape;
+  Operand input, target, peaks, log_sums;
+  const void* weight;  // Null, or one for each class, in the dtype of `peaks`.
+  int64_t ignore_index;
+  double smoothing;
+  int64_t first_class, classes;
+};
+
+struct CrossEntropy {
+  Loss loss;
+  Operand losses, weights;
+};
+
+struct CrossEntropyBackward {
+  Loss loss;
+  Operand result, grad;
+};
+
+// The sources in this folder are compiled once for each of these, into a namespace of that name.
+#define SOFTMAX_EXT_DECLARE_KERNELS(capability) \
+  namespace capability {                        \
+  void run(const Softmax&);                     \
+  void run(const SoftmaxBackward&);             \
+  void run(const CrossEntropy&);                \
+  void run(const CrossEntropyBackward&);        \
+  }
+SOFTMAX_EXT_DECLARE_KERNELS(DEFAULT)
+SOFTMAX_EXT_DECLARE_KERNELS(AVX2)
+SOFTMAX_EXT_DECLARE_KERNELS(AVX512)
+#undef SOFTMAX_EXT_DECLARE_KERNELS
+
+}  // namespace softmax_ext::cpu

@@ -1,0 +1,70 @@
+// The load step: scale, mask and causal, applied to a tile.
+#pragma once
+
+#include <optional>
+
+#include "tile.h"
+
+namespace softmax_ext::cpu::CPU_CAPABILITY {
+
+// Which entries of a tile are hidden by a boolean mask or by causality.
+template <class Tile>
+class Visibility {
+ public:
+  using C = typename Tile::C;
+
+  Visibility(const Tile& tile, const Masking& masking)
+      : tile_(tile), masking_(masking), reach_(tile.length) {
+    if (!masking.query) return;
+    const auto queries = tile.place(masking.query->strides);
+    // Cutting at a whole number of unrolled steps leaves the order of additions as it is.
+    constexpr int64_t granule = Tile::kRows ? kUnroll * Tile::lanes : kUnroll;
+    const int64_t seen = queries(tile.blocks - 1, tile.count - 1) + 1 - tile.begin;
+    const int64_t rounded = ceil_div(std::max<int64_t>(seen, 1), granule) * granule;
+    if (rounded + (Tile::kRows ? Tile::lanes : 1) <= tile.length) reach_ = rounded;
+  }
+
+  // The leading elements, which hold all that any line sees, and the others, which may be none.
+  Tile near() const { return tile_.elements(0, reach_); }
+  Tile far() const { return tile_.elements(reach_, tile_.length - reach_); }
+
+  // Calls body(hide), where hide(strand)(at, value, fill) puts `fill` in the hidden lanes of
+  // near().
+  template <class Body>
+  SOFTMAX_EXT_INLINE void apply(C* buffer, const Body& body) const {
+    const Tile tile = near();
+    const bool masked = masking_.mask && masking_.mask->dtype == c10::kBool;
+    if (!masked && !masking_.query) {
+      return body([](int64_t) { return [](int64_t, Vec<C> value, Vec<C>) { return value; }; });
+    }
+    Strands<C> keep = tile.in(buffer);
+    if (masked) keep = tile.read(*masking_.mask, buffer, /*shared=*/!masking_.query);
+    if (masking_.query) add_causal(tile, keep, masked);
+    body([keep](int64_t strand) {
+      return [mask = keep[strand]](int64_t at, Vec<C> value, Vec<C> fill)
+                 SOFTMAX_EXT_INLINE { return select(load<C>(mask + at), value, fill); };
+    });
+  }
+
+ private:
+  void add_causal(const Tile& tile, Strands<C> keep, bool masked) const {
+    const auto queries = tile.place(masking_.query->strides);
+    PerLine<C> last_seen;
+    tile.each_slot([&](int64_t slot, int64_t block, int64_t line) {
+      last_seen[slot] = std::clamp<int64_t>(queries(block, line) - tile.begin, -1, tile.length);
+    });
+    tile.map(keep, [&](int64_t strand) {
+      return [&, mask = keep[strand], last = tile.get(last_seen, strand)](int64_t at)
+                 SOFTMAX_EXT_INLINE {
+                   const Vec<C> seen = tile.position(at) <= last;
+                   return masked ? seen & load<C>(mask + at) : seen;
+                 };
+    });
+  }
+
+  const Tile& tile_;
+  const Masking& masking_;
+  int64_t reach_;
+};
+
+}  // namespace softmax_ext::cpu::CPU_CAPABILITY

@@ -1,0 +1,133 @@
+#include "patch.h"
+
+#include <algorithm>
+
+#include "transpose.h"
+
+namespace softmax_ext::cpu::CPU_CAPABILITY {
+namespace {
+
+// The three ways to move data, for each direction: a whole vector, a transposed square, and a
+// vector one lane at a time.
+template <class C, class T>
+struct Read {
+  static constexpr bool kMayTouchGaps = true;
+
+  SOFTMAX_EXT_INLINE static void straight(T* memory, C* staged) { store(staged, load<C>(memory)); }
+
+  SOFTMAX_EXT_INLINE static void square(T* memory, int64_t stride, C* staged, int64_t pitch,
+                                        int64_t count) {
+    const Square<C> vectors = load_transposed<C>(memory, stride);
+#pragma GCC unroll 4
+    for (int v = 0; v < kBlock<C>; ++v) {
+      if (v < count) store(staged + v * pitch, vectors[v]);
+    }
+  }
+
+  // Lanes from `count` on repeat the last element.
+  SOFTMAX_EXT_INLINE static void strided(T* memory, int64_t stride, C* staged, int64_t count) {
+    store(staged, from_lanes<C>([&](int64_t u) SOFTMAX_EXT_INLINE {
+            return load_one<C>(memory + std::min(u, count - 1) * stride);
+          }));
+  }
+};
+
+template <class C, class T>
+struct Write {
+  static constexpr bool kMayTouchGaps = false;
+
+  SOFTMAX_EXT_INLINE static void straight(T* memory, C* staged) { store(memory, load<C>(staged)); }
+
+  SOFTMAX_EXT_INLINE static void square(T* memory, int64_t stride, C* staged, int64_t pitch,
+                                        int64_t count) {
+    Square<C> vectors;
+#pragma GCC unroll 4
+    for (int64_t v = 0; v < kBlock<C>; ++v) {
+      vectors[v] = load<C>(staged + std::min(v, count - 1) * pitch);
+    }
+    store_transposed<C>(memory, stride, vectors);
+  }
+
+  SOFTMAX_EXT_INLINE static void strided(T* memory, int64_t stride, C* staged, int64_t count) {
+    T converted[kLanes<C>];
+    store(converted, load<C>(staged));
+    for (int64_t u = 0; u < count; ++u) memory[u * stride] = converted[u];
+  }
+};
+
+// The patch and the staging come by value, so that stores cannot alias their fields.
+template <class Move, class C, class T>
+void move(T* data, const Patch patch, const Staging<C> staging) {
+  constexpr int64_t lanes = kLanes<C>, block = kBlock<C>;
+  const int64_t across = patch.across, stride = patch.along_stride, pitch = staging.across_pitch;
+  const auto each_vector = [&](T* memory, C* staged, const auto& body) SOFTMAX_EXT_INLINE {
+    const int64_t last = patch.along - lanes;
+    const int64_t staged_step = staging.vector_pitch + lanes * staging.along_pitch;
+    int64_t u = 0;
+    for (; u < last; u += lanes, staged += staged_step) body(memory + u * stride, staged);
+    body(memory + last * stride, staged - (u - last) * staging.along_pitch);
+  };
+  const auto lane_by_lane = [&](T* memory, C* staged, int64_t count) SOFTMAX_EXT_INLINE {
+    for (int64_t v = 0; v < across; ++v) {
+      Move::strided(memory + v * patch.across_stride, stride, staged + v * pitch, count);
+    }
+  };
+
+  if (patch.along < lanes) {
+    lane_by_lane(data, staging.data, patch.along);
+  } else if (stride == 0) {
+    for (int64_t v = 0; v < across; ++v) {
+      each_vector(data + v * patch.across_stride, staging.data + v * pitch,
+                  [](T* memory, C* staged)
+                      SOFTMAX_EXT_INLINE { Move::strided(memory, 0, staged, lanes); });
+    }
+  } else if (stride == 1) {
+    for (int64_t v = 0; v < across; ++v) {
+      each_vector(data + v * patch.across_stride, staging.data + v * pitch, Move::straight);
+    }
+  } else if (patch.across_stride == 1 && across >= block) {
+    each_vector(data, staging.data, [&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
+      for (int64_t next = 0; next < across; next += block) {
+        const int64_t v = std::min(next, across - block);
+        Move::square(memory + v, stride, staged + v * pitch, pitch, block);
+      }
+    });
+  } else if (patch.across_stride == 1 && (Move::kMayTouchGaps || stride == across)) {
+    // A square is wider than the patch. Its excess lands on elements that come later, so it serves
+    // until it would pass the patch's end.
+    const int64_t last_start = (patch.along - lanes) * stride + across - block;
+    each_vector(data, staging.data, [&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
+      if (memory - data <= last_start) {
+        Move::square(memory, stride, staged, pitch, across);
+      } else {
+        lane_by_lane(memory, staged, lanes);
+      }
+    });
+  } else {
+    each_vector(data, staging.data, [&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
+      lane_by_lane(memory, staged, lanes);
+    });
+  }
+}
+
+}  // namespace
+
+template <class C>
+void gather(const Patch& patch, const Staging<C>& staging) {
+  const auto read = [&]<class T>(T* data) { move<Read<C, T>>(data, patch, staging); };
+  if (patch.dtype == c10::kBool) return read(static_cast<bool*>(patch.data));
+  with_floats(patch.data, patch.dtype, read);
+}
+
+template <class C>
+void scatter(const Patch& patch, const Staging<C>& staging) {
+  with_floats(patch.data, patch.dtype,
+              [&]<class T>(T* data) { move<Write<C, T>>(data, patch, staging); });
+}
+
+template void gather(const Patch&, const Staging<float>&);
+template void gather(const Patch&, const Staging<double>&);
+template void scatter(const Patch&, const Staging<float>&);
+template void scatter(const Patch&, const Staging<double>&);
+
+}  // namespace softmax_ext::cpu::CPU_CAPABILITY

@@ -1,0 +1,33 @@
+// A thread's working memory.
+#pragma once
+
+#include <c10/util/SmallBuffer.h>
+
+#include "tuning.h"
+#include "vec.h"
+
+namespace softmax_ext::cpu::CPU_CAPABILITY {
+
+// `count` buffers of `size` elements, each on a cache line.
+template <class C>
+class Scratch {
+ public:
+  Scratch(int64_t count, int64_t size)
+      : size_((size + kAlignment - 1) & -kAlignment), memory_(count * size_ + kAlignment) {}
+
+  C* operator[](int64_t buffer) {
+    const auto misalignment = reinterpret_cast<uintptr_t>(memory_.data()) % kCacheLineBytes;
+    return memory_.data() + kAlignment - misalignment / sizeof(C) + buffer * size_;
+  }
+
+ private:
+  static constexpr int64_t kAlignment = kCacheLineBytes / sizeof(C);
+  int64_t size_;
+  c10::SmallBuffer<C, kStackScratchBytes / sizeof(C)> memory_;
+};
+
+// One number for each line of a tile, with room to finish on a whole vector.
+template <class C>
+using PerLine = C[kMaxTileLines + kLanes<C>];
+
+}  // namespace softmax_ext::cpu::CPU_CAPABILITY

@@ -1,0 +1,99 @@
+// Softmax and log-softmax, backward, from the output y and its gradient g:
+//   softmax      y * (g - sum(g * y))
+//   log-softmax  g - exp(y) * sum(g)
+#include "elementary.h"
+#include "masking.h"
+#include "traverse.h"
+
+namespace softmax_ext::cpu::CPU_CAPABILITY {
+namespace {
+
+enum { kGrad, kOutput, kMask, kBufferCount };
+enum { kSum, kLive };
+
+template <class Tile, bool Log, class C = typename Tile::C>
+struct Gradient {
+  using Stats = PerLine<C>[2];
+  static constexpr int64_t kBuffers = kBufferCount;
+
+  struct Held {
+    Strands<C> grad, output;
+  };
+
+  const SoftmaxBackward& call;
+
+  Held reload(const Tile& tile, Scratch<C>& scratch) const {
+    const Tile near = Visibility(tile, call.masking).near();
+    return {near.read(call.grad, scratch[kGrad]), near.read(call.output, scratch[kOutput])};
+  }
+
+  Held reduce(const Tile& tile, Scratch<C>& scratch, Stats& stats) const {
+    const Visibility visibility(tile, call.masking);
+    const Tile near = visibility.near();
+    const Held held = reload(tile, scratch);
+    if constexpr (Log) {
+      // Hidden entries count too, as they do after masked_fill.
+      const bool whole = near.length == tile.length;
+      tile.sum(stats[kSum], reader(whole ? held.grad : tile.read(call.grad, scratch[kMask])));
+    } else {
+      visibility.apply(scratch[kMask], [&](const auto& hide) {
+        near.sum(stats[kSum], [&](int64_t strand) SOFTMAX_EXT_INLINE {
+          return [g = held.grad[strand], y = held.output[strand], hide = hide(strand)](int64_t at)
+                     SOFTMAX_EXT_INLINE {
+                       return hide(at, load<C>(g + at) * load<C>(y + at), Vec<C>(0));
+                     };
+        });
+      });
+    }
+    if (call.masking.safe) {
+      near.sum(stats[kLive], [&](int64_t strand) SOFTMAX_EXT_INLINE {
+        return [y = held.output[strand]](int64_t at) SOFTMAX_EXT_INLINE {
+          return (load<C>(y + at) != Vec<C>(Log ? -kInfinity<C> : 0)) & Vec<C>(1);
+        };
+      });
+    } else {
+      tile.derive(stats[kLive], [](int64_t) { return Vec<C>(1); });
+    }
+    return held;
+  }
+
+  void merge(const Partials<C>& partials) const {
+    partials.share_sum(kSum);
+    partials.share_sum(kLive);
+  }
+
+  void finish(const Tile& tile, Scratch<C>& scratch, Held held, Stats& stats) const {
+    const Visibility visibility(tile, call.masking);
+    visibility.apply(scratch[kMask], [&](const auto& hide) {
+      visibility.near().write(call.result, scratch[kGrad], [&](int64_t strand) SOFTMAX_EXT_INLINE {
+        return [g = held.grad[strand], y = held.output[strand], hide = hide(strand),
+                sum = tile.get(stats[kSum], strand), scale = Vec<C>(call.masking.scale),
+                live = tile.get(stats[kLive], strand) != Vec<C>(0)](int64_t at) SOFTMAX_EXT_INLINE {
+          const Vec<C> grad = load<C>(g + at), output = load<C>(y + at);
+          const Vec<C> result =
+              Log ? fmadd(exp_nonpositive(output), sum.neg(), grad) : output * (grad - sum);
+          return hide(at, (result * scale) & live, Vec<C>(0));
+        };
+      });
+    });
+    if (const Tile far = visibility.far(); far.length > 0)
+      far.fill_zeros(call.result, scratch[kGrad]);
+  }
+};
+
+template <class C>
+void run_in(const SoftmaxBackward& call) {
+  traverse<C>(call.shape, call.grad, kBufferCount,
+              [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
+                if (call.log) return normalise(tile, scratch, Gradient<Tile, true>{call});
+                normalise(tile, scratch, Gradient<Tile, false>{call});
+              });
+}
+
+}  // namespace
+
+void run(const SoftmaxBackward& call) {
+  call.output.dtype == c10::kDouble ? run_in<double>(call) : run_in<float>(call);
+}
+
+}  // namespace softmax_ext::cpu::CPU_CAPABILITY

@@ -1,0 +1,46 @@
+// How a call's lines are cut into tiles.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels.h"
+
+namespace softmax_ext::cpu::CPU_CAPABILITY {
+
+inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// `total` items in `parts` nearly equal parts, which start at multiples of `granule`.
+class Split {
+ public:
+  Split() = default;
+  // A part has at least `granule` items, unless `total` is less, and fewer than most + granule.
+  Split(int64_t total, int64_t most, int64_t granule) : total_(total), size_(total) {
+    if (total <= most) return;
+    size_ = ceil_div(ceil_div(total, ceil_div(total, most)), granule) * granule;
+    parts_ = ceil_div(total - granule + 1, size_);
+  }
+
+  int64_t parts() const { return parts_; }
+  int64_t begin(int64_t part) const { return part * size_; }
+  int64_t size(int64_t part) const { return part + 1 < parts_ ? size_ : total_ - begin(part); }
+  int64_t largest() const { return std::max(size(0), size(parts_ - 1)); }
+
+ private:
+  int64_t total_ = 1, size_ = 1, parts_ = 1;
+};
+
+// A tile takes consecutive lines from `line_dim`. Where that dim is short, it takes the whole of it
+// for several consecutive indices of `block_dim`. Long lines are cut into chunks.
+struct Tiling {
+  bool rows;  // A vector holds elements of one line. Otherwise it holds one element of many lines.
+  int64_t line_dim, block_dim;
+  Split lines, blocks, chunks;
+  int64_t tiles;
+};
+
+// The shape's length and inner size alone decide the order of additions, so results depend neither
+// on the number of lines or threads nor on the layout of `source`, the operand that is read.
+Tiling choose_tiling(const Shape& shape, const Operand& source, int64_t lanes,
+                     int64_t element_bytes);
+
+}  // namespace softmax_ext::cpu::CPU_CAPABILITY

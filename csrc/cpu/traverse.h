@@ -1,0 +1,165 @@
+// Spreads tiles over threads, and long lines over chunks.
+//
+// A kernel that normalises lines is a class with these members:
+//   Stats, kBuffers                     its array of PerLine statistics, and its scratch buffers
+//   reduce(tile, scratch, stats)        fills the statistics, and returns the strands that it holds
+//   merge(partials)                     makes each chunk's statistics hold for the whole line
+//   reload(tile, scratch)               returns again what reduce() held for a chunk
+//   finish(tile, scratch, held, stats)  writes the result
+#pragma once
+
+#include <vector>
+
+#include "threads.h"
+#include "tile.h"
+
+namespace softmax_ext::cpu::CPU_CAPABILITY {
+
+// Sums over chunks are few enough to take in a type wider than the compute type.
+template <class C>
+using Wide = std::conditional_t<sizeof(C) == 4, double, long double>;
+
+// body(i, scratch) for each i below `count`, where each i stands for about `elements` elements.
+template <class C, class Body>
+void in_parallel(int64_t count, int64_t elements, int64_t buffers, int64_t buffer_size,
+                 const Body& body) {
+  parallel_for(count, ceil_div(kThreadGrain, elements), [&](int64_t begin, int64_t end) {
+    const FlushSubnormals mode;
+    Scratch<C> scratch(buffers, buffer_size);
+    for (int64_t i = begin; i < end; ++i) body(i, scratch);
+  });
+}
+
+template <class C, bool Rows, class Body>
+void each_tile(const Shape& shape, const Tiling& tiling, int64_t buffers, const Body& body) {
+  const auto visit = [&](int64_t number, Scratch<C>& scratch) {
+    Dims index = shape.sizes;
+    Tile<C, Rows> tile{tiling, index, 0, 1, 1, 0, shape.length};
+    for (int64_t dim = std::ssize(index) - 1; dim >= 0; --dim) {
+      const Split* split = dim == tiling.line_dim    ? &tiling.lines
+                           : dim == tiling.block_dim ? &tiling.blocks
+                                                     : nullptr;
+      const int64_t parts = split ? split->parts() : shape.sizes[dim], part = number % parts;
+      number /= parts;
+      index[dim] = split ? split->begin(part) : part;
+      if (split) (dim == tiling.line_dim ? tile.count : tile.blocks) = split->size(part);
+    }
+    body(tile, scratch);
+  };
+  const Tile<C, Rows> largest{
+      tiling, shape.sizes, 0, tiling.lines.largest(), tiling.blocks.largest(), 0, shape.length};
+  const int64_t elements = largest.blocks * largest.count * shape.length;
+  if (tiling.chunks.parts() == 1) {
+    in_parallel<C>(tiling.tiles, elements, buffers, largest.buffer_size(), visit);
+  } else if (const int64_t threads = thread_count();
+             tiling.tiles % threads == 0 || tiling.tiles > kTilesPerThread * threads) {
+    in_parallel<C>(tiling.tiles, elements, 0, 0, visit);
+  } else {
+    // Too few to share out evenly. The threads share each tile's chunks instead.
+    const FlushSubnormals mode;
+    Scratch<C> unused(0, 0);
+    for (int64_t number = 0; number < tiling.tiles; ++number) visit(number, unused);
+  }
+}
+
+// body(tile, scratch) for tiles of whole lines that cover the shape, with `buffers` in the scratch.
+template <class C, class Body>
+void traverse(const Shape& shape, const Operand& source, int64_t buffers, const Body& body) {
+  const Tiling tiling = choose_tiling(shape, source, kLanes<C>, sizeof(C));
+  if (tiling.rows) {
+    each_tile<C, true>(shape, tiling, buffers, body);
+  } else {
+    each_tile<C, false>(shape, tiling, buffers, body);
+  }
+}
+
+// body(chunk, scratch) for each chunk of a tile. Long lines get scratch of their own, with
+// `buffers`.
+template <class Tile, class C, class Body>
+void each_chunk(const Tile& tile, Scratch<C>& scratch, int64_t buffers, const Body& body) {
+  const Split& chunks = tile.tiling.chunks;
+  if (chunks.parts() == 1) return body(tile, scratch);
+  const Tile largest = tile.elements(0, chunks.largest());
+  in_parallel<C>(chunks.parts(), largest.slots() * largest.length, buffers, largest.buffer_size(),
+                 [&](int64_t part, Scratch<C>& own) {
+                   body(tile.elements(chunks.begin(part), chunks.size(part)), own);
+                 });
+}
+
+// The statistics of one line's chunks: partials(chunk, statistic).
+template <class C>
+struct Partials {
+  C* data;
+  int64_t chunks, statistics, slots;
+
+  C& operator()(int64_t chunk, int64_t statistic) const {
+    return data[(chunk * statistics + statistic) * slots];
+  }
+
+  // Gives every chunk the sum of a statistic over all of them.
+  void share_sum(int64_t statistic) const {
+    Wide<C> sum = 0;
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) sum += (*this)(chunk, statistic);
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) (*this)(chunk, statistic) = sum;
+  }
+};
+
+// The statistics of a tile's long lines, found chunk by chunk and then merged.
+template <class Tile, class Kernel, class C = typename Tile::C>
+class ChunkStatistics {
+ public:
+  using Stats = typename Kernel::Stats;
+
+  ChunkStatistics(const Tile& tile, Scratch<C>& scratch, const Kernel& kernel)
+      : chunks_(tile.tiling.chunks), slots_(tile.slots()), all_(chunks_.parts() * kCount * slots_) {
+    each_chunk(tile, scratch, Kernel::kBuffers, [&](const Tile& chunk, Scratch<C>& scratch) {
+      Stats stats;
+      kernel.reduce(chunk, scratch, stats);
+      for (int64_t i = 0; i < kCount; ++i) std::copy_n(stats[i], slots_, of(chunk) + i * slots_);
+    });
+    for (int64_t slot = 0; slot < slots_; ++slot) {
+      kernel.merge(Partials<C>{&all_[slot], chunks_.parts(), kCount, slots_});
+    }
+  }
+
+  void recall(const Tile& chunk, Stats& stats) {
+    for (int64_t i = 0; i < kCount; ++i) std::copy_n(of(chunk) + i * slots_, slots_, stats[i]);
+  }
+
+ private:
+  static constexpr int64_t kCount = std::extent_v<Stats>;
+  C* of(const Tile& chunk) { return &all_[chunk.begin / chunks_.size(0) * kCount * slots_]; }
+
+  const Split& chunks_;
+  int64_t slots_;
+  std::vector<C> all_;
+};
+
+// Finds the statistics of a tile's lines, however long.
+template <class Tile, class Kernel>
+void reduce(const Tile& tile, Scratch<typename Tile::C>& scratch, const Kernel& kernel,
+            typename Kernel::Stats& stats) {
+  if (tile.tiling.chunks.parts() == 1) {
+    kernel.reduce(tile, scratch, stats);
+  } else {
+    ChunkStatistics(tile, scratch, kernel).recall(tile, stats);
+  }
+}
+
+// Finds the statistics of a tile's lines, and writes the result.
+template <class Tile, class Kernel>
+void normalise(const Tile& tile, Scratch<typename Tile::C>& scratch, const Kernel& kernel) {
+  if (tile.tiling.chunks.parts() == 1) {
+    typename Kernel::Stats stats;
+    kernel.finish(tile, scratch, kernel.reduce(tile, scratch, stats), stats);
+    return;
+  }
+  ChunkStatistics merged(tile, scratch, kernel);
+  each_chunk(tile, scratch, Kernel::kBuffers, [&](const Tile& chunk, auto& scratch) {
+    typename Kernel::Stats stats;
+    merged.recall(chunk, stats);
+    kernel.finish(chunk, scratch, kernel.reload(chunk, scratch), stats);
+  });
+}
+
+}  // namespace softmax_ext::cpu::CPU_CAPABILITY

@@ -1,0 +1,163 @@
+// at::vec, and the few primitives that it lacks.
+#pragma once
+
+#include <ATen/cpu/vec/functional.h>
+#include <ATen/cpu/vec/vec.h>
+#include <c10/core/ScalarType.h>
+
+#include <bit>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+// For the bodies of hot loops, which must merge with their callers to keep vectors in registers.
+#define SOFTMAX_EXT_INLINE __attribute__((always_inline))
+
+namespace softmax_ext::cpu::CPU_CAPABILITY {
+
+// Throughout, C is the compute type, float or double, and T is a type in memory.
+template <class C>
+using Vec = at::vec::Vectorized<C>;
+
+template <class C>
+inline constexpr int64_t kLanes = Vec<C>::size();
+
+template <class C>
+inline constexpr C kInfinity = std::numeric_limits<C>::infinity();
+
+// The compiler's own vector type, for shuffles and bit arithmetic at any width.
+template <class T, int N>
+struct NativeOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T, int N = kLanes<T>>
+using Native = typename NativeOf<T, N>::type;
+
+template <class C>
+using Integer = std::conditional_t<sizeof(C) == 4, uint32_t, uint64_t>;
+template <class C>
+using Bits = Native<Integer<C>, kLanes<C>>;
+
+template <class To, class From>
+SOFTMAX_EXT_INLINE inline To cast_bits(const From& from) {
+  return std::bit_cast<To>(from);
+}
+
+// A mask is a vector whose lanes have every bit set or none, as comparisons give.
+template <class C>
+SOFTMAX_EXT_INLINE inline Vec<C> select(Vec<C> mask, Vec<C> chosen, Vec<C> otherwise) {
+  return Vec<C>::blendv(otherwise, chosen, mask);
+}
+
+template <class C>
+SOFTMAX_EXT_INLINE inline C mask_of(bool condition) {
+  return cast_bits<C>(-Integer<C>(condition));
+}
+
+// The vector whose lane `i` is lane(i).
+template <class C, class Lane>
+SOFTMAX_EXT_INLINE inline Vec<C> from_lanes(const Lane& lane) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) SOFTMAX_EXT_INLINE {
+    return cast_bits<Vec<C>>(Native<C>{static_cast<C>(lane(I))...});
+  }(std::make_integer_sequence<int, kLanes<C>>());
+}
+
+template <class C>
+SOFTMAX_EXT_INLINE inline Vec<C> lane_numbers() {
+  return from_lanes<C>([](int lane) { return lane; });
+}
+
+// The N lanes that `pick(lane)` names, counting through `a` and on into `b`.
+template <int N, class V, class Pick>
+SOFTMAX_EXT_INLINE inline auto shuffle(V a, V b, Pick) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) SOFTMAX_EXT_INLINE {
+    return __builtin_shufflevector(a, b, Pick{}(I)...);
+  }(std::make_integer_sequence<int, N>());
+}
+
+// Folds the lanes of a vector into one number.
+template <class C, class Fold, int Distance = kLanes<C> / 2>
+SOFTMAX_EXT_INLINE inline C fold_lanes(Vec<C> vector, const Fold& fold) {
+  const auto lanes = cast_bits<Native<C>>(vector);
+  if constexpr (Distance == 0) {
+    return lanes[0];
+  } else {
+    const auto partners = shuffle<kLanes<C>>(lanes, lanes, [](int i) { return i ^ Distance; });
+    return fold_lanes<C, Fold, Distance / 2>(fold(vector, cast_bits<Vec<C>>(partners)), fold);
+  }
+}
+
+// One element in the compute type. A boolean becomes a mask.
+template <class C, class T>
+SOFTMAX_EXT_INLINE inline C load_one(const T* element) {
+  if constexpr (std::is_same_v<T, bool>) {
+    return mask_of<C>(*reinterpret_cast<const uint8_t*>(element) != 0);
+  } else {
+    return static_cast<C>(*element);
+  }
+}
+
+template <class C, class T>
+SOFTMAX_EXT_INLINE inline Vec<C> load(const T* source) {
+  if constexpr (std::is_same_v<C, T>) {
+    return Vec<C>::loadu(source);
+  } else if constexpr (std::is_same_v<C, float> && std::is_same_v<T, bool>) {
+    return at::vec::convert<C>(Vec<uint8_t>::loadu(source, kLanes<C>)) != Vec<C>(0);
+  } else if constexpr (std::is_same_v<C, float> && sizeof(T) == 2) {
+    Vec<C> vector;
+    at::vec::load_to_float(source, vector);
+    return vector;
+  } else {
+    return from_lanes<C>([&](int lane) { return load_one<C>(source + lane); });
+  }
+}
+
+template <class C, class T>
+SOFTMAX_EXT_INLINE inline void store(T* target, Vec<C> vector) {
+  if constexpr (std::is_same_v<C, T>) {
+    vector.store(target);
+  } else if constexpr (std::is_same_v<C, float> && sizeof(T) == 2) {
+    const auto narrow = at::vec::convert<T>(vector);
+    std::memcpy(static_cast<void*>(target), &narrow, kLanes<C> * sizeof(T));
+  } else {
+    const auto lanes = cast_bits<Native<C>>(vector);
+    for (int lane = 0; lane < kLanes<C>; ++lane) target[lane] = static_cast<T>(lanes[lane]);
+  }
+}
+
+// Calls `body` with `data` as a pointer to the floating-point type that `dtype` names.
+template <class Body>
+SOFTMAX_EXT_INLINE inline auto with_floats(void* data, c10::ScalarType dtype, const Body& body) {
+  if (dtype == c10::kFloat) return body(static_cast<float*>(data));
+  if (dtype == c10::kBFloat16) return body(static_cast<c10::BFloat16*>(data));
+  if (dtype == c10::kHalf) return body(static_cast<c10::Half*>(data));
+  return body(static_cast<double*>(data));
+}
+
+// Flushes subnormal results to zero on this thread while it lives. Wide logits produce many, and
+// some processors take a hundred cycles over each.
+class FlushSubnormals {
+ public:
+  FlushSubnormals() : found_(mode()) { set_mode(found_ | kFlush); }
+  ~FlushSubnormals() { set_mode(found_); }
+  FlushSubnormals(const FlushSubnormals&) = delete;
+
+ private:
+#ifdef __x86_64__
+  static constexpr uint64_t kFlush = _MM_FLUSH_ZERO_ON;
+  static uint64_t mode() { return _mm_getcsr(); }
+  static void set_mode(uint64_t mode) { _mm_setcsr(mode); }
+#else
+  static constexpr uint64_t kFlush = 1 << 24;  // FPCR.FZ
+  static uint64_t mode() {
+    uint64_t mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static void set_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#endif
+  uint64_t found_;
+};
+
+}  // namespace softmax_ext::cpu::CPU_CAPABILITY
