@@ -1,0 +1,232 @@
+#include "arguments.h"
+
+#include <c10/core/ScalarType.h>
+
+#include <bit>
+
+namespace softmax_ext {
+namespace {
+
+bool is_supported(ScalarType dtype) {
+  return dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 ||
+         dtype == at::kHalf;
+}
+
+std::string name_of(ScalarType dtype) {
+  return c10::str("torch.", c10::getDtypeNames(dtype).first);
+}
+
+// For a symbolic size this records an assertion, where a comparison would specialise the graph.
+bool holds(const c10::SymBool& condition) { return condition.expect_true(__FILE__, __LINE__); }
+
+// One op's checks, whose messages name the op and the argument.
+struct Check {
+  const char* op;
+
+  void computes_in(const char* name, ScalarType dtype) const {
+    TORCH_CHECK_NOT_IMPLEMENTED(is_supported(dtype), op, ": ", name, " is ", name_of(dtype),
+                                ", but only float32, float64, bfloat16 and float16 are supported. "
+                                "Pass one of them as dtype=");
+  }
+
+  void floating(const char* name, ScalarType dtype) const {
+    TORCH_CHECK_TYPE(is_supported(dtype), op, ": ", name,
+                     " must be float32, float64, bfloat16 or float16, not ", name_of(dtype));
+  }
+
+  void dtype(const char* name, const Tensor& tensor, ScalarType expected) const {
+    TORCH_CHECK_TYPE(tensor.scalar_type() == expected, op, ": ", name, " must be ",
+                     name_of(expected), ", not ", name_of(tensor.scalar_type()));
+  }
+
+  void device(const char* name, const Tensor& tensor, const Tensor& input) const {
+    TORCH_CHECK_VALUE(tensor.device() == input.device(), op, ": ", name, " is on device ",
+                      tensor.device(), ", but the input is on ", input.device());
+  }
+
+  void shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef expected) const {
+    const auto sizes = tensor.sym_sizes();
+    TORCH_CHECK_VALUE(
+        std::ranges::equal(sizes, expected, [](auto& a, auto& b) { return holds(a.sym_eq(b)); }),
+        op, ": ", name, " must have shape ", expected, ", not ", sizes);
+  }
+
+  void broadcasts(const char* name, const Tensor& tensor, const Tensor& input) const {
+    bool fits = tensor.dim() <= input.dim();
+    for (int64_t dim = -tensor.dim(); fits && dim < 0; ++dim) {
+      const SymInt size = tensor.sym_size(dim);
+      fits = size.maybe_as_int() == 1 ||
+             holds(size.sym_eq(1).sym_or(size.sym_eq(input.sym_size(dim))));
+    }
+    TORCH_CHECK_VALUE(fits, op, ": ", name, " of shape ", tensor.sym_sizes(),
+                      " does not broadcast to the input's shape ", input.sym_sizes());
+  }
+
+  DimSet dims(IntArrayRef dims, const Tensor& input) const {
+    const int64_t rank = std::max<int64_t>(input.dim(), 1);
+    TORCH_CHECK_VALUE(rank <= 64, op, ": input has ", rank, " dims, but at most 64 are supported");
+    TORCH_CHECK_VALUE(!dims.empty(), op, ": dim must name at least one dim");
+    DimSet set = 0;
+    for (const int64_t dim : dims) {
+      TORCH_CHECK_INDEX(-rank <= dim && dim < rank, op,
+                        ": dim out of range (expected to be in range of [", -rank, ", ", rank - 1,
+                        "], but got ", dim, ")");
+      const DimSet bit = DimSet{1} << (dim < 0 ? dim + rank : dim);
+      TORCH_CHECK_VALUE(!(set & bit), op, ": dim ", dims, " has a repeated dim");
+      set |= bit;
+    }
+    return set;
+  }
+
+  Options options(bool log, const Tensor& input, IntArrayRef dim, ScalarType dtype,
+                  const optional<Scalar>& scale, const optional<Tensor>& mask, bool is_causal,
+                  bool safe) const {
+    TORCH_CHECK_TYPE(!scale || !scale->isComplex(), op, ": scale must be real");
+    TORCH_CHECK_VALUE(!is_causal || input.dim() >= 2, op,
+                      ": is_causal needs an input of at least two dims, not ", input.dim());
+    if (given(mask)) {
+      TORCH_CHECK_TYPE(is_boolean(mask) || is_supported(mask->scalar_type()), op,
+                       ": mask must be boolean or floating-point, not ",
+                       name_of(mask->scalar_type()));
+      device("mask", *mask, input);
+      broadcasts("mask", *mask, input);
+    }
+    return {dims(dim, input), dtype, scale, given(mask) ? mask : std::nullopt,
+            is_causal,        safe,  log};
+  }
+};
+
+Check softmax_check(bool log) { return {log ? "log_softmax" : "softmax"}; }
+
+}  // namespace
+
+bool widens(ScalarType from, ScalarType to) {
+  return from == to ||
+         (is_supported(from) && is_supported(to) && c10::elementSize(from) < c10::elementSize(to));
+}
+
+at::DimVector members(DimSet dims) {
+  at::DimVector list;
+  for (; dims; dims &= dims - 1) list.push_back(std::countr_zero(dims));
+  return list;
+}
+
+Options check_softmax(bool log, const Tensor& input, IntArrayRef dim, optional<ScalarType> dtype,
+                      const optional<Scalar>& scale, const optional<Tensor>& mask, bool is_causal,
+                      optional<bool> safe, optional<MemoryFormat> memory_format) {
+  const Check check = softmax_check(log);
+  const ScalarType result_dtype = dtype.value_or(input.scalar_type());
+  check.computes_in(dtype ? "dtype" : "the input's dtype", result_dtype);
+  TORCH_CHECK_VALUE(!memory_format || memory_format == MemoryFormat::Contiguous ||
+                        memory_format == MemoryFormat::Preserve,
+                    check.op,
+                    ": memory_format must be torch.contiguous_format or torch.preserve_format");
+  return check.options(log, input, dim, result_dtype, scale, mask, is_causal,
+                       resolve_safe(safe, mask, is_causal));
+}
+
+void check_tensor_scale(bool log, const Tensor& input, const Tensor& scale) {
+  const Check check = softmax_check(log);
+  TORCH_CHECK_TYPE(!scale.is_complex(), check.op, ": scale must be real");
+  // As in any torch product, a 0-d CPU tensor serves every device.
+  if (scale.dim() > 0 || !scale.is_cpu()) check.device("scale", scale, input);
+  check.broadcasts("scale", scale, input);
+}
+
+Options check_softmax_backward(const Tensor& grad, const Tensor& output, IntArrayRef dim,
+                               ScalarType input_dtype, bool log, const optional<Scalar>& scale,
+                               const optional<Tensor>& mask, bool is_causal, bool safe) {
+  const Check check{"_softmax_backward"};
+  check.floating("output", output.scalar_type());
+  check.floating("input_dtype", input_dtype);
+  check.dtype("grad", grad, output.scalar_type());
+  check.device("grad", grad, output);
+  check.shape("grad", grad, output.sym_sizes());
+  if (given(mask)) check.dtype("mask", *mask, at::kBool);
+  return check.options(log, output, dim, input_dtype, scale, mask, is_causal, safe);
+}
+
+c10::SymDimVector Loss::row_sizes() const {
+  c10::SymDimVector sizes(input.sym_sizes().begin(), input.sym_sizes().end());
+  sizes.erase(sizes.begin() + class_dim());
+  return sizes;
+}
+
+int64_t check_reduction(std::string_view reduction) {
+  if (reduction == "mean") return at::Reduction::Mean;
+  if (reduction == "sum") return at::Reduction::Sum;
+  TORCH_CHECK_VALUE(reduction == "none",
+                    "cross_entropy: reduction must be 'none', 'mean' or 'sum', not '", reduction,
+                    "'");
+  return at::Reduction::None;
+}
+
+Loss check_loss(const Tensor& input, const Tensor& target, const optional<Tensor>& weight,
+                int64_t ignore_index, int64_t reduction, double label_smoothing, ScalarType dtype,
+                SymInt first_class, optional<SymInt> classes) {
+  const Check check{"cross_entropy"};
+  check.computes_in(dtype == input.scalar_type() ? "the input's dtype" : "dtype", dtype);
+  TORCH_CHECK_TYPE(widens(input.scalar_type(), dtype), check.op, ": dtype ", name_of(dtype),
+                   " does not hold the input's ", name_of(input.scalar_type()));
+  TORCH_CHECK_VALUE(input.dim() > 0 && input.dim() <= 64, check.op,
+                    ": input must have 1 to 64 dims, not ", input.dim());
+  TORCH_CHECK_VALUE(reduction >= 0 && reduction < at::Reduction::END, check.op,
+                    ": reduction must be 0, 1 or 2, not ", reduction);
+  TORCH_CHECK_VALUE(label_smoothing >= 0 && label_smoothing <= 1, check.op,
+                    ": label_smoothing must be between 0 and 1, not ", label_smoothing);
+
+  const SymInt length = input.sym_size(input.dim() > 1);
+  const Loss loss{input,        target,      given(weight) ? weight : std::nullopt,
+                  ignore_index, reduction,   label_smoothing,
+                  dtype,        first_class, classes.value_or(length)};
+  TORCH_CHECK_VALUE(
+      holds(first_class.sym_ge(0)) && holds(first_class.sym_le(loss.classes - length)), check.op,
+      ": first_class ", first_class, " and the input's ", length, " classes do not fit in classes ",
+      loss.classes);
+  TORCH_CHECK_VALUE(!classes || (!loss.has_probabilities() && holds(length.sym_gt(0))), check.op,
+                    ": classes needs class targets, and an input with at least one class");
+
+  check.device("target", target, input);
+  if (loss.has_probabilities()) {
+    check.floating("target", target.scalar_type());
+    check.shape("a floating-point target holds probabilities, and so", target, input.sym_sizes());
+    TORCH_CHECK_VALUE(ignore_index < 0, check.op,
+                      ": ignore_index has no meaning for a target of probabilities");
+  } else {
+    TORCH_CHECK_TYPE(at::isIntegralType(target.scalar_type(), /*includeBool=*/false), check.op,
+                     ": target must hold integer classes or floating-point probabilities, not ",
+                     name_of(target.scalar_type()));
+    check.shape("an integer target holds classes, and so", target, loss.row_sizes());
+  }
+  if (loss.weight) {
+    check.floating("weight", weight->scalar_type());
+    check.device("weight", *weight, input);
+    check.shape("weight", *weight, {loss.classes});
+  }
+  return loss;
+}
+
+Loss check_loss_backward(const Tensor& grad, const Tensor& input, const Tensor& target,
+                         const optional<Tensor>& weight, const Tensor& stats, const Tensor& divisor,
+                         int64_t ignore_index, int64_t reduction, double label_smoothing,
+                         SymInt first_class, optional<SymInt> classes) {
+  const Check check{"_cross_entropy_backward"};
+  check.floating("stats", stats.scalar_type());
+  check.dtype("stats", stats,
+              compute_type(input.scalar_type() == at::kDouble ? at::kDouble : stats.scalar_type()));
+  const Loss loss = check_loss(input, target, weight, ignore_index, reduction, label_smoothing,
+                               stats.scalar_type(), std::move(first_class), std::move(classes));
+  auto sizes = loss.row_sizes();
+  check.floating("grad", grad.scalar_type());
+  check.device("grad", grad, input);
+  check.shape("grad", grad, reduction == at::Reduction::None ? sizes : c10::SymDimVector());
+  sizes.insert(sizes.begin(), 2);
+  check.device("stats", stats, input);
+  check.shape("stats", stats, sizes);
+  check.dtype("divisor", divisor, loss.dtype);
+  check.device("divisor", divisor, input);
+  check.shape("divisor", divisor, {});
+  return loss;
+}
+
+}  // namespace softmax_ext

@@ -1,0 +1,199 @@
+// Derivatives. First derivatives in reverse mode run fused. Everything else is a formula in ATen
+// ops, which autograd then differentiates to any order.
+#include <ATen/TensorOperators.h>
+#include <torch/library.h>
+
+#include "formulas.h"
+#include "node.h"
+
+namespace softmax_ext {
+namespace {
+
+using c10::DispatchKeySet;
+using c10::IValue;
+using torch::autograd::collect_next_edges;
+using torch::autograd::compute_requires_grad;
+
+template <class... Tensors>
+bool has_tangent(const Tensors&... tensors) {
+  return (torch::autograd::isFwGradDefined(tensors) || ...);
+}
+
+template <class... Tensors>
+bool is_differentiated(const Tensors&... tensors) {
+  return compute_requires_grad(tensors...) || has_tangent(tensors...);
+}
+
+optional<Tensor> if_defined(const Tensor& tensor) {
+  return tensor.defined() ? optional(tensor) : std::nullopt;
+}
+
+template <class Op, class... Arguments>
+auto below_autograd(const Op& op, DispatchKeySet keys, Arguments&&... arguments) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return op.redispatch(keys & c10::after_ADInplaceOrView_keyset,
+                       std::forward<Arguments>(arguments)...);
+}
+
+struct SoftmaxRule {
+  enum { kOutput, kMask, kTensors };
+  enum { kDims, kInputDtype, kLog, kScale, kIsCausal, kSafe, kSettings };
+
+  static std::string name(const IValue* settings) {
+    return settings[kLog].toBool() ? "LogSoftmaxExtBackward" : "SoftmaxExtBackward";
+  }
+
+  static variable_list backward(const Tensor& grad, const std::array<Tensor, kTensors>& tensors,
+                                const IValue* settings, int64_t wanted) {
+    if (!grad.defined()) return variable_list(2);
+    const auto gradient = [&](ScalarType dtype, const optional<Scalar>& scale) {
+      return ops::softmax_backward().call(grad, tensors[kOutput], members(settings[kDims].toInt()),
+                                          dtype, settings[kLog].toBool(), scale,
+                                          if_defined(tensors[kMask]), settings[kIsCausal].toBool(),
+                                          settings[kSafe].toBool());
+    };
+    const ScalarType dtype = settings[kInputDtype].toScalarType();
+    const auto scale = settings[kScale].toOptional<Scalar>();
+    const bool input_wanted = wanted & 1, mask_wanted = wanted & 2;
+    if (!mask_wanted) return {gradient(dtype, scale), {}};
+    // A float mask's gradient is that of the logits, which the engine sums to the mask's shape.
+    const Tensor logits = gradient(compute_type(grad.scalar_type()), {});
+    return {input_wanted ? (scale ? logits * *scale : logits).to(dtype) : Tensor(), logits};
+  }
+};
+
+template <bool Log>
+Tensor softmax(DispatchKeySet keys, const Tensor& input, IntArrayRef dim,
+               optional<ScalarType> dtype, const optional<Scalar>& scale,
+               const optional<Tensor>& mask, bool is_causal, optional<bool> safe,
+               optional<MemoryFormat> memory_format) {
+  Tensor output = below_autograd(ops::softmax<Log>(), keys, input, dim, dtype, scale, mask,
+                                 is_causal, safe, memory_format);
+  const bool reverse = compute_requires_grad(input, mask), forward = has_tangent(input, mask);
+  if (!reverse && !forward) return output;
+
+  const Options options =
+      check_softmax(Log, input, dim, dtype, scale, mask, is_causal, safe, memory_format);
+  BackwardNode<SoftmaxRule>* node = nullptr;
+  if (reverse) {
+    // After a narrowing cast the gradient is rounded as the cast's would be, and the engine widens
+    // it.
+    const ScalarType input_dtype =
+        widens(input.scalar_type(), options.dtype) ? input.scalar_type() : options.dtype;
+    node = BackwardNode<SoftmaxRule>::attach(
+        output, collect_next_edges(input, mask),
+        {static_cast<int64_t>(options.dims), input_dtype, Log, scale, is_causal, options.safe});
+  }
+  if (forward) {
+    const Tensor mask_tangent = given(mask) ? mask->_fw_grad(/*level=*/0) : Tensor();
+    output._set_fw_grad(
+        formulas::softmax_tangent(output, input._fw_grad(/*level=*/0), mask_tangent, options),
+        /*level=*/0, /*is_inplace_op=*/false);
+  }
+  if (reverse) {
+    node->save(SoftmaxRule::kOutput, output, /*is_output=*/true);
+    if (is_boolean(mask)) node->save(SoftmaxRule::kMask, mask);
+  }
+  return output;
+}
+
+Tensor softmax_backward(DispatchKeySet keys, const Tensor& grad, const Tensor& output,
+                        IntArrayRef dim, ScalarType input_dtype, bool log,
+                        const optional<Scalar>& scale, const optional<Tensor>& mask, bool is_causal,
+                        bool safe) {
+  if (is_differentiated(grad, output)) {
+    return formulas::softmax_backward(
+        grad, output,
+        check_softmax_backward(grad, output, dim, input_dtype, log, scale, mask, is_causal, safe));
+  }
+  return below_autograd(ops::softmax_backward(), keys, grad, output, dim, input_dtype, log, scale,
+                        mask, is_causal, safe);
+}
+
+struct LossRule {
+  enum { kInput, kTarget, kWeight, kStats, kDivisor, kTensors };
+  enum { kIgnoreIndex, kReduction, kSmoothing, kSettings };
+
+  static std::string name(const IValue*) { return "CrossEntropyExtBackward"; }
+
+  static variable_list backward(const Tensor& grad, const std::array<Tensor, kTensors>& tensors,
+                                const IValue* settings, int64_t) {
+    if (!grad.defined()) return variable_list(1);
+    return {ops::loss_backward().call(
+        grad, tensors[kInput], tensors[kTarget], if_defined(tensors[kWeight]), tensors[kStats],
+        tensors[kDivisor], settings[kIgnoreIndex].toInt(), settings[kReduction].toInt(),
+        settings[kSmoothing].toDouble(), 0, {})};
+  }
+};
+
+LossResults loss_forward_formula(const Tensor& input, const Tensor& target,
+                                 const optional<Tensor>& weight, int64_t ignore_index,
+                                 int64_t reduction, double label_smoothing, ScalarType dtype,
+                                 SymInt first_class, optional<SymInt> classes) {
+  return formulas::loss_forward(check_loss(input, target, weight, ignore_index, reduction,
+                                           label_smoothing, dtype, first_class, classes));
+}
+
+Tensor loss_backward_formula(const Tensor& grad, const Tensor& input, const Tensor& target,
+                             const optional<Tensor>& weight, const Tensor& stats,
+                             const Tensor& divisor, int64_t ignore_index, int64_t reduction,
+                             double label_smoothing, SymInt first_class, optional<SymInt> classes) {
+  return formulas::loss_backward(
+      grad, check_loss_backward(grad, input, target, weight, stats, divisor, ignore_index,
+                                reduction, label_smoothing, first_class, classes));
+}
+
+LossResults loss_forward(DispatchKeySet keys, const Tensor& input, const Tensor& target,
+                         const optional<Tensor>& weight, int64_t ignore_index, int64_t reduction,
+                         double label_smoothing, ScalarType dtype, SymInt first_class,
+                         optional<SymInt> classes) {
+  const bool reverse = compute_requires_grad(input);
+  if (has_tangent(input) || is_differentiated(target, weight) || (reverse && classes)) {
+    return loss_forward_formula(input, target, weight, ignore_index, reduction, label_smoothing,
+                                dtype, first_class, classes);
+  }
+  LossResults results =
+      below_autograd(ops::loss_forward(), keys, input, target, weight, ignore_index, reduction,
+                     label_smoothing, dtype, first_class, classes);
+  if (reverse) {
+    const auto& [loss, stats, divisor] = results;
+    auto* node = BackwardNode<LossRule>::attach(loss, collect_next_edges(input),
+                                                {ignore_index, reduction, label_smoothing});
+    node->save(LossRule::kInput, input);
+    node->save(LossRule::kTarget, target);
+    node->save(LossRule::kWeight, weight);
+    node->save(LossRule::kStats, stats);
+    node->save(LossRule::kDivisor, divisor);
+  }
+  return results;
+}
+
+Tensor loss_backward(DispatchKeySet keys, const Tensor& grad, const Tensor& input,
+                     const Tensor& target, const optional<Tensor>& weight, const Tensor& stats,
+                     const Tensor& divisor, int64_t ignore_index, int64_t reduction,
+                     double label_smoothing, SymInt first_class, optional<SymInt> classes) {
+  if (is_differentiated(grad, input, target, weight)) {
+    return loss_backward_formula(grad, input, target, weight, stats, divisor, ignore_index,
+                                 reduction, label_smoothing, first_class, classes);
+  }
+  return below_autograd(ops::loss_backward(), keys, grad, input, target, weight, stats, divisor,
+                        ignore_index, reduction, label_smoothing, first_class, classes);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(softmax_ext, Autograd, library) {
+  library.impl("softmax", TORCH_FN(softmax<false>));
+  library.impl("log_softmax", TORCH_FN(softmax<true>));
+  library.impl("_softmax_backward", TORCH_FN(softmax_backward));
+  library.impl("_cross_entropy_forward", TORCH_FN(loss_forward));
+  library.impl("_cross_entropy_backward", TORCH_FN(loss_backward));
+}
+
+// Under vmap the loss is its formula, around the batched log-softmax.
+TORCH_LIBRARY_IMPL(softmax_ext, FuncTorchBatchedDecomposition, library) {
+  library.impl("_cross_entropy_forward", TORCH_FN(loss_forward_formula));
+  library.impl("_cross_entropy_backward", TORCH_FN(loss_backward_formula));
+}
+
+}  // namespace softmax_ext

@@ -1,0 +1,72 @@
+// The two back ends, as the routes see them. Results are allocated, and nothing is empty.
+#pragma once
+
+#include <atomic>
+
+#include "lines.h"
+
+namespace softmax_ext {
+
+// How an op gets its result on a kind of device.
+enum class By { kKernels, kFormula, kShapeAlone };
+
+// A loss in the form that kernels take: int64 classes, and weights and per-row tensors that are
+// contiguous and of the compute type. `stats` holds the peaks and then the log-sums.
+struct LossTensors {
+  const Tensor &input, &target;
+  const optional<Tensor>& weight;
+  const Tensor& stats;
+};
+
+class Backend {
+ public:
+  // A new contiguous tensor, or with `preserve` one in the dim order of `like`.
+  virtual Tensor allocate(const Tensor& like, ScalarType dtype, bool preserve) const = 0;
+
+  // Whether kernels can use this tensor where it lies.
+  virtual bool can_read(const Lines& lines, const Tensor& tensor) const = 0;
+  // The same for a loss's logits, whose targets are in index order.
+  virtual bool can_read_logits(const Lines& lines, const Tensor& input) const = 0;
+
+  // Masked calls reduce the last dim alone, and have `inner` of 1.
+  virtual void softmax(const Lines& lines, const Tensor& output, const Tensor& input,
+                       const Options& options) const = 0;
+  virtual void softmax_backward(const Lines& lines, const Tensor& result, const Tensor& grad,
+                                const Tensor& output, const Options& options) const = 0;
+
+  virtual void cross_entropy(const Lines& lines, const Tensor& losses, const Tensor& weights,
+                             const LossTensors& tensors, const Loss& loss) const = 0;
+  // `grad` has one element, or one a row.
+  virtual void cross_entropy_backward(const Lines& lines, const Tensor& result, const Tensor& grad,
+                                      const LossTensors& tensors, const Loss& loss) const = 0;
+
+ protected:
+  ~Backend() = default;
+};
+
+const Backend& cpu_backend();
+const Backend& gpu_backend();
+
+// The instruction set of the CPU kernels in use.
+const char* cpu_capability();
+
+// Whether CPU tensors go to the GPU launchers, and so to Triton's interpreter.
+extern std::atomic<bool> interpreting;
+
+inline const Backend& backend_for(const Tensor& tensor) {
+  return tensor.is_cpu() && !interpreting ? cpu_backend() : gpu_backend();
+}
+
+inline cpu::Masking masking_of(const Lines& lines, const Options& options) {
+  cpu::Masking masking{.scale = options.scale ? options.scale->toDouble() : 1,
+                       .safe = options.safe};
+  if (options.mask) masking.mask = lines.operand(*options.mask);
+  if (options.is_causal) masking.query = lines.query_index();
+  return masking;
+}
+
+inline cpu::Operand* pointer_to(optional<cpu::Operand>& operand) {
+  return operand ? &*operand : nullptr;
+}
+
+}  // namespace softmax_ext

@@ -1,0 +1,110 @@
+// The ops that are made of other ops, and what autocast does to the public ones.
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/ones_like.h>
+#include <torch/library.h>
+
+#include "formulas.h"
+
+namespace softmax_ext {
+namespace {
+
+template <bool Log>
+Tensor softmax_with_tensor_scale(const Tensor& input, IntArrayRef dim, optional<ScalarType> dtype,
+                                 const optional<Tensor>& scale, const optional<Tensor>& mask,
+                                 bool is_causal, optional<bool> safe,
+                                 optional<MemoryFormat> memory_format) {
+  const auto& softmax = ops::softmax<Log>();
+  if (!given(scale))
+    return softmax.call(input, dim, dtype, {}, mask, is_causal, safe, memory_format);
+  const Options options =
+      check_softmax(Log, input, dim, dtype, {}, mask, is_causal, safe, memory_format);
+  check_tensor_scale(Log, input, *scale);
+  const Tensor wide = readable_as(input, options.dtype).to(compute_type(options.dtype));
+  // Zeros in hidden entries keep their NaN out of the scale's gradient.
+  Tensor visible = formulas::hide(wide, options, 0);
+  // A product takes the layout of its first factor, where hide() takes the mask's.
+  if (memory_format == MemoryFormat::Preserve && !visible.is_same(wide))
+    visible = at::ones_like(wide) * visible;
+  const Tensor scaled = visible * scale->to(wide.scalar_type());
+  return softmax.call(scaled, dim, {}, {}, mask, is_causal, safe, memory_format).to(options.dtype);
+}
+
+Tensor logits(const Tensor& input, ScalarType dtype, const optional<Scalar>& scale,
+              const optional<Tensor>& mask, bool is_causal) {
+  return formulas::logits(input,
+                          check_softmax(false, input, -1, dtype, scale, mask, is_causal, {}, {}));
+}
+
+// Probabilities and their weights take part in type promotion, as they do in torch.
+ScalarType loss_dtype(const Tensor& input, const Tensor& target, const optional<Tensor>& weight) {
+  if (!input.is_floating_point() || !target.is_floating_point()) return input.scalar_type();
+  const ScalarType dtype = c10::promoteTypes(input.scalar_type(), target.scalar_type());
+  return given(weight) && weight->is_floating_point()
+             ? c10::promoteTypes(dtype, weight->scalar_type())
+             : dtype;
+}
+
+Tensor cross_entropy(const Tensor& input, const Tensor& target, const optional<Tensor>& weight,
+                     int64_t ignore_index, std::string_view reduction, double label_smoothing,
+                     optional<ScalarType> dtype) {
+  const ScalarType result_dtype = dtype ? *dtype : loss_dtype(input, target, weight);
+  // Like torch, take the one class of an unbatched input as a vector too.
+  const bool wrapped = input.dim() == 1 && target.dim() == 1 && !target.is_floating_point() &&
+                       target.sym_size(0) == 1;
+  return std::get<0>(ops::loss_forward().call(
+      readable_as(input, result_dtype), wrapped ? target.squeeze(0) : target, weight, ignore_index,
+      check_reduction(reduction), label_smoothing, result_dtype, 0, {}));
+}
+
+void implement_composites(torch::Library& library) {
+  library.impl("softmax.tensor_scale", TORCH_FN(softmax_with_tensor_scale<false>));
+  library.impl("log_softmax.tensor_scale", TORCH_FN(softmax_with_tensor_scale<true>));
+  library.impl("_logits", TORCH_FN(logits));
+  library.impl("cross_entropy", TORCH_FN(cross_entropy));
+}
+
+// Autocast asks for float32, and leaves alone float64 and an explicit dtype.
+optional<ScalarType> autocast_dtype(optional<ScalarType> dtype, ScalarType natural) {
+  return dtype || !c10::isFloatingType(natural) ? dtype : compute_type(natural);
+}
+
+template <bool Log, class Scale>
+Tensor autocast_softmax(const Tensor& input, IntArrayRef dim, optional<ScalarType> dtype,
+                        const optional<Scale>& scale, const optional<Tensor>& mask, bool is_causal,
+                        optional<bool> safe, optional<MemoryFormat> memory_format) {
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
+  return ops::softmax<Log, Scale>().call(input, dim, autocast_dtype(dtype, input.scalar_type()),
+                                         scale, mask, is_causal, safe, memory_format);
+}
+
+Tensor autocast_cross_entropy(const Tensor& input, const Tensor& target,
+                              const optional<Tensor>& weight, int64_t ignore_index,
+                              std::string_view reduction, double label_smoothing,
+                              optional<ScalarType> dtype) {
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
+  return ops::cross_entropy().call(input, target, weight, ignore_index, reduction, label_smoothing,
+                                   autocast_dtype(dtype, loss_dtype(input, target, weight)));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(softmax_ext, CompositeImplicitAutograd, library) {
+  implement_composites(library);
+}
+TORCH_LIBRARY_IMPL(softmax_ext, FuncTorchBatchedDecomposition, library) {
+  implement_composites(library);
+}
+
+TORCH_LIBRARY_IMPL(softmax_ext, AutocastCPU, library) {
+  library.impl("cross_entropy", TORCH_FN(autocast_cross_entropy));
+}
+
+TORCH_LIBRARY_IMPL(softmax_ext, AutocastCUDA, library) {
+  library.impl("softmax", TORCH_FN((autocast_softmax<false, Scalar>)));
+  library.impl("log_softmax", TORCH_FN((autocast_softmax<true, Scalar>)));
+  library.impl("softmax.tensor_scale", TORCH_FN((autocast_softmax<false, Tensor>)));
+  library.impl("log_softmax.tensor_scale", TORCH_FN((autocast_softmax<true, Tensor>)));
+  library.impl("cross_entropy", TORCH_FN(autocast_cross_entropy));
+}
+
+}  // namespace softmax_ext

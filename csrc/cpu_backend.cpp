@@ -1,0 +1,133 @@
+// Hands tensors to the CPU kernels of the best instruction set.
+#include <ATen/EmptyTensor.h>
+#include <ATen/Version.h>
+#include <ATen/ops/empty_like.h>
+#include <sys/mman.h>
+
+#include "backend.h"
+
+namespace softmax_ext {
+namespace {
+
+enum class Capability { kDefault, kAvx2, kAvx512 };
+
+// Torch's own choice, which follows ATEN_CPU_CAPABILITY.
+Capability capability() {
+  static const Capability chosen = [] {
+    const std::string name = at::get_cpu_capability();
+    return name == "AVX512" ? Capability::kAvx512
+           : name == "AVX2" ? Capability::kAvx2
+                            : Capability::kDefault;
+  }();
+  return chosen;
+}
+
+template <class Call>
+void run(const Call& call) {
+#ifdef __x86_64__
+  if (capability() == Capability::kAvx512) return cpu::AVX512::run(call);
+  if (capability() == Capability::kAvx2) return cpu::AVX2::run(call);
+#endif
+  cpu::DEFAULT::run(call);
+}
+
+// Faulting a large result in 4 KB at a time takes several times longer than computing it.
+void advise_huge_pages([[maybe_unused]] const Tensor& tensor) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (tensor.nbytes() < 2 * kHugePage) return;
+  const auto start = reinterpret_cast<uintptr_t>(tensor.data_ptr());
+  const uintptr_t first = (start + kHugePage - 1) & -kHugePage,
+                  last = (start + tensor.nbytes()) & -kHugePage;
+  madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
+cpu::Loss describe(const Lines& lines, const LossTensors& tensors, const Loss& loss,
+                   cpu::Operand& first, cpu::Operand& second) {
+  // The two halves of `stats`, without the cost of a view of each.
+  cpu::Operand peaks = lines.operand(tensors.stats);
+  peaks.strides[0] = 0;
+  std::swap(peaks.strides[0], peaks.strides[loss.class_dim()]);
+  cpu::Operand log_sums = peaks;
+  log_sums.data = static_cast<char*>(peaks.data) + tensors.stats.nbytes() / 2;
+
+  cpu::Loss call{.input = lines.operand(tensors.input),
+                 .target = loss.has_probabilities() ? lines.operand(tensors.target)
+                                                    : lines.line_operand(tensors.target),
+                 .peaks = std::move(peaks),
+                 .log_sums = std::move(log_sums),
+                 .weight = tensors.weight ? tensors.weight->const_data_ptr() : nullptr,
+                 .ignore_index = loss.ignore_index,
+                 .smoothing = loss.smoothing,
+                 .first_class = loss.first_class.expect_int(),
+                 .classes = loss.classes.expect_int()};
+  call.shape =
+      lines.arrange({&call.input, &call.target, &call.peaks, &call.log_sums, &first, &second});
+  return call;
+}
+
+class CpuBackend final : public Backend {
+  Tensor allocate(const Tensor& like, ScalarType dtype, bool preserve) const override {
+    Tensor result = preserve && !like.is_contiguous()
+                        ? at::empty_like(like, dtype)
+                        : Tensor(at::detail::empty_cpu(like.sizes(), dtype));
+    advise_huge_pages(result);
+    return result;
+  }
+
+  bool can_read(const Lines& lines, const Tensor& tensor) const override {
+    return lines.can_walk(tensor);
+  }
+  bool can_read_logits(const Lines&, const Tensor&) const override { return true; }
+
+  void softmax(const Lines& lines, const Tensor& output, const Tensor& input,
+               const Options& options) const override {
+    cpu::Softmax call{
+        {}, lines.operand(output), lines.operand(input), masking_of(lines, options), options.log};
+    call.shape = lines.arrange(
+        {&call.output, &call.input, pointer_to(call.masking.mask), pointer_to(call.masking.query)});
+    run(call);
+  }
+
+  void softmax_backward(const Lines& lines, const Tensor& result, const Tensor& grad,
+                        const Tensor& output, const Options& options) const override {
+    cpu::SoftmaxBackward call{{},
+                              lines.operand(result),
+                              lines.operand(grad),
+                              lines.operand(output),
+                              masking_of(lines, options),
+                              options.log};
+    call.shape = lines.arrange({&call.result, &call.grad, &call.output,
+                                pointer_to(call.masking.mask), pointer_to(call.masking.query)});
+    run(call);
+  }
+
+  void cross_entropy(const Lines& lines, const Tensor& losses, const Tensor& weights,
+                     const LossTensors& tensors, const Loss& loss) const override {
+    cpu::CrossEntropy call{{}, lines.line_operand(losses), lines.line_operand(weights)};
+    call.loss = describe(lines, tensors, loss, call.losses, call.weights);
+    run(call);
+  }
+
+  void cross_entropy_backward(const Lines& lines, const Tensor& result, const Tensor& grad,
+                              const LossTensors& tensors, const Loss& loss) const override {
+    cpu::CrossEntropyBackward call{{}, lines.operand(result), lines.line_operand(grad)};
+    call.loss = describe(lines, tensors, loss, call.result, call.grad);
+    run(call);
+  }
+};
+
+}  // namespace
+
+const Backend& cpu_backend() {
+  static const CpuBackend backend;
+  return backend;
+}
+
+const char* cpu_capability() {
+  constexpr const char* kNames[] = {"DEFAULT", "AVX2", "AVX512"};
+  return kNames[static_cast<int>(capability())];
+}
+
+}  // namespace softmax_ext

@@ -1,0 +1,184 @@
+#include "formulas.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/where.h>
+
+#include <limits>
+#include <numeric>
+
+namespace softmax_ext::formulas {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+Tensor row_sum(const Tensor& values, const Options& options) {
+  return values.sum(members(options.dims), /*keepdim=*/true);
+}
+
+// `values`, with `fill` in the rows where `marked` holds `mark` throughout, if the call is safe.
+Tensor fill_empty_rows(const Tensor& values, double fill, const Tensor& marked, double mark,
+                       const Options& options) {
+  if (!options.safe) return values;
+  return at::where(row_sum(marked != mark, options) == 0, fill, values);
+}
+
+// What an output holds where its logit is -inf.
+double nothing(const Options& options) { return options.log ? -kInfinity : 0; }
+
+// Stock torch takes one dim, so several are moved last and flattened.
+Tensor stock_softmax(const Tensor& logits, const at::DimVector& dims, bool log) {
+  if (dims.size() == 1) return log ? logits.log_softmax(dims[0]) : logits.softmax(dims[0]);
+  at::DimVector last(dims.size());
+  std::iota(last.begin(), last.end(), logits.dim() - std::ssize(dims));
+  const Tensor moved = logits.movedim(dims, last);
+  return stock_softmax(moved.flatten(last[0]), {last[0]}, log)
+      .reshape_as(moved)
+      .movedim(last, dims);
+}
+
+// A loss's targets as a mass on each class, so that a row's loss is -sum(mass *
+// log_softmax(logits)).
+struct Targets {
+  Tensor mass;
+  Tensor weights;  // What each row adds to the divisor of a mean.
+  Tensor kept;     // False for an ignored row. It broadcasts to the input.
+  Tensor logits;   // Zeros in ignored rows, which then pass on no NaN.
+
+  explicit Targets(const Loss& loss) {
+    const int64_t dim = loss.class_dim();
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        loss.classes == loss.input.sym_size(dim),
+        "cross_entropy: part of the classes has only the fused first derivative");
+    const auto options = loss.input.options().dtype(compute_type(loss.dtype));
+    const auto along_classes = [&](Tensor values) {
+      while (values.dim() < loss.input.dim() - dim) values = values.unsqueeze(-1);
+      return values;
+    };
+    const Tensor weight =
+        loss.weight ? loss.weight->to(options) : at::ones_symint({loss.classes}, options);
+    Tensor probabilities = loss.target;
+    if (loss.has_probabilities()) {
+      weights = at::ones_symint(loss.row_sizes(), options);
+      kept = at::ones({}, options.dtype(at::kBool));
+    } else {
+      const Tensor target = loss.target.to(at::kLong), counted = target != loss.ignore_index;
+      // This is also the range check.
+      weights = weight.index_select(0, at::where(counted, target, 0).flatten()).reshape_as(target) *
+                counted;
+      kept = counted.unsqueeze(dim);
+      probabilities =
+          target.unsqueeze(dim) == along_classes(at::arange(loss.classes, target.options()));
+    }
+    const Tensor smoothed = probabilities.to(options) * (1 - loss.smoothing) +
+                            at::ones({}, options) * loss.smoothing / loss.classes;
+    mass = at::where(kept, smoothed * along_classes(weight), 0);
+    logits = at::where(kept, loss.input, 0);
+  }
+};
+
+template <bool Log>
+Tensor class_softmax(const Tensor& logits, const Loss& loss) {
+  return ops::softmax<Log>().call(logits, loss.class_dim(), compute_type(loss.dtype), {}, {}, false,
+                                  {}, {});
+}
+
+}  // namespace
+
+Tensor hide(const Tensor& values, const Options& options, double fill) {
+  Tensor result = is_boolean(options.mask) ? at::where(*options.mask, values, fill) : values;
+  if (!options.is_causal) return result;
+  const auto positions = [&](int64_t dim) {
+    return at::arange(values.sym_size(dim), values.options().dtype(at::kLong));
+  };
+  return at::where(positions(-1) <= positions(-2).unsqueeze(1), result, fill);
+}
+
+Tensor logits(const Tensor& input, const Options& options) {
+  Tensor result = readable_as(input, options.dtype).to(compute_type(options.dtype));
+  if (options.scale) result = result * *options.scale;
+  if (options.mask && !is_boolean(options.mask))
+    result = result + options.mask->to(result.scalar_type());
+  return hide(result, options, -kInfinity);
+}
+
+Tensor softmax(const Tensor& input, const Options& options) {
+  const Tensor values = logits(input, options);
+  const Tensor result = stock_softmax(fill_empty_rows(values, 0, values, -kInfinity, options),
+                                      members(options.dims), options.log);
+  return fill_empty_rows(result, nothing(options), values, -kInfinity, options).to(options.dtype);
+}
+
+Tensor softmax_backward(const Tensor& grad, const Tensor& output, const Options& options) {
+  const ScalarType compute = compute_type(output.scalar_type());
+  const Tensor y = output.to(compute),
+               g = options.log ? grad.to(compute) : hide(grad.to(compute), options, 0);
+  Tensor result =
+      options.log ? g - y.exp() * row_sum(g, options) : y * (g - row_sum(g * y, options));
+  if (options.scale) result = result * *options.scale;
+  return hide(fill_empty_rows(result, 0, y, nothing(options), options), options, 0)
+      .to(options.dtype);
+}
+
+Tensor softmax_tangent(const Tensor& output, const Tensor& input_tangent,
+                       const Tensor& mask_tangent, const Options& options) {
+  const ScalarType compute = compute_type(options.dtype);
+  Tensor t;
+  if (input_tangent.defined()) {
+    t = readable_as(input_tangent, options.dtype).to(compute);
+    if (options.scale) t = t * *options.scale;
+  }
+  if (mask_tangent.defined()) {
+    t = t.defined() ? t + mask_tangent.to(compute) : mask_tangent.to(compute).expand_as(output);
+  }
+  t = hide(t, options, 0);
+  const Tensor y = output.to(compute);
+  const Tensor result =
+      options.log ? t - row_sum(y.exp() * t, options) : y * (t - row_sum(y * t, options));
+  return fill_empty_rows(result, 0, y, nothing(options), options).to(options.dtype);
+}
+
+std::pair<Tensor, Tensor> reduce_losses(const Tensor& losses, const Tensor& weights,
+                                        const Loss& loss) {
+  const Tensor divisor = weights.sum();
+  Tensor result = loss.reduction == at::Reduction::None ? losses : losses.sum();
+  if (loss.reduction == at::Reduction::Mean) result = result / divisor;
+  return {result.to(loss.dtype), divisor};
+}
+
+Tensor row_gradient(const Tensor& grad, const Tensor& divisor, const Loss& loss) {
+  const Tensor wide = grad.to(compute_type(loss.dtype));
+  return loss.reduction == at::Reduction::Mean ? wide / divisor : wide;
+}
+
+LossResults loss_forward(const Loss& loss) {
+  const int64_t dim = loss.class_dim();
+  const Targets targets(loss);
+  const Tensor log_p = class_softmax<true>(targets.logits, loss);
+  // No mass adds nothing, even at a logit of -inf.
+  const Tensor terms =
+      targets.mass * at::where((targets.mass == 0) & (log_p == -kInfinity), 0, -log_p);
+  const auto [result, divisor] = reduce_losses(terms.sum(dim), targets.weights, loss);
+  // amax refuses an empty dim, where the statistics mean nothing anyway.
+  const auto top = [&](const Tensor& values) {
+    const Tensor kept = at::where(targets.kept, values.detach(), 0);
+    return loss.classes == 0 ? kept.sum(dim) : kept.amax(dim);
+  };
+  return {result, at::stack({top(targets.logits).to(log_p.scalar_type()), -top(log_p)}),
+          divisor.detach()};
+}
+
+Tensor loss_backward(const Tensor& grad, const Loss& loss) {
+  const int64_t dim = loss.class_dim();
+  const Targets targets(loss);
+  // The divisor is found again, since the saved one hides its dependence on the weights.
+  const Tensor rows = row_gradient(grad, targets.weights.sum(), loss);
+  const Tensor g = at::where(targets.kept, rows.dim() > 0 ? rows.unsqueeze(dim) : rows, 0);
+  const Tensor p = class_softmax<false>(targets.logits, loss);
+  return (g * (p * targets.mass.sum(dim, /*keepdim=*/true) - targets.mass))
+      .to(loss.input.scalar_type());
+}
+
+}  // namespace softmax_ext::formulas

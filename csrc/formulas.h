@@ -1,0 +1,31 @@
+// The ops written in stock ATen ops. These serve higher derivatives, vmap of the loss, devices with
+// no kernel here, and the masks that the kernels do not fuse.
+#pragma once
+
+#include "arguments.h"
+
+namespace softmax_ext::formulas {
+
+// `values`, with `fill` wherever a boolean mask or causality hides an entry.
+Tensor hide(const Tensor& values, const Options& options, double fill);
+
+// input * scale + mask in the compute type, with hidden entries at -inf.
+Tensor logits(const Tensor& input, const Options& options);
+
+Tensor softmax(const Tensor& input, const Options& options);
+Tensor softmax_backward(const Tensor& grad, const Tensor& output, const Options& options);
+// Either tangent may be undefined.
+Tensor softmax_tangent(const Tensor& output, const Tensor& input_tangent,
+                       const Tensor& mask_tangent, const Options& options);
+
+LossResults loss_forward(const Loss& loss);
+Tensor loss_backward(const Tensor& grad, const Loss& loss);
+
+// The loss and its divisor, from each row's loss and weight.
+std::pair<Tensor, Tensor> reduce_losses(const Tensor& losses, const Tensor& weights,
+                                        const Loss& loss);
+
+// The gradient of each row's loss, in the compute type. It has one element, or one a row.
+Tensor row_gradient(const Tensor& grad, const Tensor& divisor, const Loss& loss);
+
+}  // namespace softmax_ext::formulas

@@ -1,0 +1,98 @@
+#include "lines.h"
+
+#include <ATen/ops/empty_permuted.h>
+
+#include <bit>
+
+namespace softmax_ext {
+
+Lines::Lines(const Tensor& lead, DimSet dims) : lead_(lead), dims_(dims) {
+  const IntArrayRef sizes = lead.sizes(), strides = lead.strides();
+  // An expanded dim counts as the slowest, unless it is reduced.
+  const auto rank = [&](int64_t dim) {
+    return static_cast<uint64_t>(strides[dim] - !(dims >> dim & 1));
+  };
+  const auto slower = [&](int64_t a, int64_t b) { return rank(a) > rank(b); };
+  for (int64_t dim = 0; dim < std::ssize(sizes); ++dim) {
+    auto& list = dims >> dim & 1 ? reduced_ : kept_;
+    if (sizes[dim] != 1) list.insert(std::ranges::upper_bound(list, dim, slower), dim);
+  }
+  for (const int64_t dim : reduced_) length *= sizes[dim];
+  for (const int64_t dim : kept_) {
+    (!reduced_.empty() && slower(reduced_.back(), dim) ? inner : outer) *= sizes[dim];
+  }
+}
+
+bool Lines::can_walk(const Tensor& tensor) const {
+  return std::ranges::adjacent_find(reduced_, [&](int64_t slow, int64_t fast) {
+           return tensor.stride(slow) != tensor.stride(fast) * tensor.size(fast);
+         }) == reduced_.end();
+}
+
+bool Lines::is_dense(const Tensor& tensor) const {
+  const auto has_lead_stride = [&](int64_t dim) { return tensor.stride(dim) == lead_.stride(dim); };
+  return tensor.is_non_overlapping_and_dense() && std::ranges::all_of(kept_, has_lead_stride) &&
+         std::ranges::all_of(reduced_, has_lead_stride);
+}
+
+Tensor Lines::moved_last(ScalarType dtype) const {
+  at::DimVector order;
+  for (int64_t dim = 0; dim < lead_.dim(); ++dim) {
+    if (lead_.size(dim) == 1) order.push_back(dim);
+  }
+  order.append(kept_);
+  order.append(reduced_);
+  return at::empty_permuted(lead_.sizes(), order, lead_.options().dtype(dtype));
+}
+
+cpu::Operand Lines::operand(const Tensor& tensor) const {
+  // Asking for a mutable pointer would make a lazily cloned input copy itself.
+  cpu::Operand operand{const_cast<void*>(tensor.const_data_ptr()), tensor.scalar_type(),
+                       cpu::Dims(lead_.dim() - tensor.dim()), 1};
+  const IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  for (size_t dim = 0; dim < sizes.size(); ++dim)
+    operand.strides.push_back(sizes[dim] == 1 ? 0 : strides[dim]);
+  return operand;
+}
+
+cpu::Operand Lines::line_operand(const Tensor& tensor) const {
+  cpu::Operand values = operand(tensor);
+  const auto first = values.strides.begin();
+  std::rotate(first, first + 1, first + 1 + std::countr_zero(dims_));
+  return values;
+}
+
+cpu::Operand Lines::query_index() const {
+  cpu::Operand index{nullptr, at::kLong, cpu::Dims(lead_.dim()), 0};
+  index.strides[lead_.dim() - 2] = 1;
+  return index;
+}
+
+cpu::Shape Lines::arrange(std::initializer_list<cpu::Operand*> operands) const {
+  cpu::Shape shape{{}, length, inner};
+  cpu::Dims fastest;  // Of each merged dim.
+  for (const int64_t dim : kept_) {
+    const int64_t size = lead_.sizes()[dim];
+    const auto continues = [&](const cpu::Operand* operand) {
+      return !operand || operand->strides[fastest.back()] == operand->strides[dim] * size;
+    };
+    if (!fastest.empty() && std::ranges::all_of(operands, continues)) {
+      shape.sizes.back() *= size;
+      fastest.back() = dim;
+    } else {
+      shape.sizes.push_back(size);
+      fastest.push_back(dim);
+    }
+  }
+  if (kept_.empty()) shape.sizes.push_back(1);
+  for (cpu::Operand* operand : operands) {
+    if (!operand) continue;
+    if (!reduced_.empty()) operand->step = operand->strides[reduced_.back()];
+    cpu::Dims strides(shape.sizes.size());
+    for (size_t i = 0; i < fastest.size(); ++i) strides[i] = operand->strides[fastest[i]];
+    operand->strides = std::move(strides);
+  }
+  return shape;
+}
+
+}  // namespace softmax_ext

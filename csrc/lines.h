@@ -1,0 +1,48 @@
+// A tensor as lines: its reduced dims make the length, and its other dims number the lines.
+#pragma once
+
+#include <initializer_list>
+
+#include "arguments.h"
+#include "cpu/kernels.h"
+
+namespace softmax_ext {
+
+class Lines {
+ public:
+  // Dims are taken in the order in which they lie in `lead`. Those of size 1 are dropped, so
+  // trailing ones leave `inner` at 1 and the last-dim kernel runs on the same memory: the reshape
+  // shortcut.
+  Lines(const Tensor& lead, DimSet dims);
+
+  int64_t outer = 1, length = 1, inner = 1;
+
+  // Whether one stride leads through a whole line of the tensor.
+  bool can_walk(const Tensor& tensor) const;
+
+  // Whether the tensor lies in memory as one dense block of (outer, length, inner).
+  bool is_dense(const Tensor& tensor) const;
+
+  // Whether the lines come in the order of their indices.
+  bool are_in_order() const { return std::ranges::is_sorted(kept_); }
+
+  // A new tensor of the lead's shape with the reduced dims moved last in memory: the permute route.
+  Tensor moved_last(ScalarType dtype) const;
+
+  // A tensor that broadcasts to the lead, or one with an element a line, in the lead's dims.
+  cpu::Operand operand(const Tensor& tensor) const;
+  cpu::Operand line_operand(const Tensor& tensor) const;
+  // The position in the lead's last dim but one.
+  cpu::Operand query_index() const;
+
+  // Merges every pair of dims that all the operands allow, and rewrites their strides to match.
+  // Null operands are skipped.
+  cpu::Shape arrange(std::initializer_list<cpu::Operand*> operands) const;
+
+ private:
+  const Tensor& lead_;
+  DimSet dims_;
+  at::DimVector kept_, reduced_;
+};
+
+}  // namespace softmax_ext

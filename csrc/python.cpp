@@ -1,0 +1,131 @@
+// The module torch_softmax_ext._C. Its entries skip the argument parsing of torch.ops, which costs
+// more than a tiny softmax, and still go through the dispatcher. They take plain eager arguments
+// only, and answer NotImplemented to anything else.
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/MemoryFormat.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "backend.h"
+#include "override.h"
+
+namespace softmax_ext {
+namespace {
+
+// Each parse() says whether the object is a plain value of the type.
+bool parse(PyObject* object, Tensor& value) {
+  if (!THPVariable_CheckExact(object)) return false;
+  value = THPVariable_Unpack(object);
+  return true;
+}
+
+bool parse(PyObject* object, int64_t& value) {
+  int overflow = 1;
+  if (PyLong_CheckExact(object)) value = PyLong_AsLongLongAndOverflow(object, &overflow);
+  return !overflow;
+}
+
+bool parse(PyObject* object, double& value) {
+  if (!PyFloat_CheckExact(object)) return false;
+  value = PyFloat_AS_DOUBLE(object);
+  return true;
+}
+
+bool parse(PyObject* object, bool& value) {
+  value = object == Py_True;
+  return PyBool_Check(object);
+}
+
+bool parse(PyObject* object, Scalar& value) {
+  if (double real; parse(object, real)) return value = real, true;
+  if (int64_t integer; parse(object, integer)) return value = integer, true;
+  return false;
+}
+
+bool parse(PyObject* object, std::string_view& value) {
+  if (!PyUnicode_CheckExact(object) || !PyUnicode_IS_COMPACT_ASCII(object)) return false;
+  value = PyUnicode_AsUTF8(object);
+  return true;
+}
+
+bool parse(PyObject* object, ScalarType& value) {
+  if (!THPDtype_Check(object)) return false;
+  value = reinterpret_cast<THPDtype*>(object)->scalar_type;
+  return true;
+}
+
+bool parse(PyObject* object, MemoryFormat& value) {
+  if (!THPMemoryFormat_Check(object)) return false;
+  value = reinterpret_cast<THPMemoryFormat*>(object)->memory_format;
+  return true;
+}
+
+bool parse(PyObject* object, at::DimVector& dims) {
+  if (!PyTuple_CheckExact(object)) return parse(object, dims.emplace_back(0));
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(object); ++i) {
+    if (!parse(PyTuple_GET_ITEM(object, i), dims.emplace_back(0))) return false;
+  }
+  return true;
+}
+
+template <class T>
+bool parse(PyObject* object, optional<T>& value) {
+  return object == Py_None || parse(object, value.emplace());
+}
+
+// A Python function that calls Op() with positional arguments of these types.
+template <auto Op, class... Arguments>
+PyObject* enter(PyObject*, PyObject* const* objects, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  std::tuple<Arguments...> arguments;
+  const bool is_plain =
+      count == sizeof...(Arguments) && !at::impl::torch_function_mode_enabled() &&
+      !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer) &&
+      std::apply([&](auto&... values) { return (parse(*objects++, values) && ...); }, arguments);
+  if (!is_plain) Py_RETURN_NOTIMPLEMENTED;
+  Tensor result;
+  {
+    const pybind11::gil_scoped_release release;
+    result = std::apply([](const auto&... values) { return Op().call(values...); }, arguments);
+  }
+  return THPVariable_Wrap(std::move(result));
+  END_HANDLE_TH_ERRORS
+}
+
+template <bool Log, class Scale>
+constexpr auto kSoftmax =
+    enter<ops::softmax<Log, Scale>, Tensor, at::DimVector, optional<ScalarType>, optional<Scale>,
+          optional<Tensor>, bool, optional<bool>, optional<MemoryFormat>>;
+constexpr auto kCrossEntropy = enter<ops::cross_entropy, Tensor, Tensor, optional<Tensor>, int64_t,
+                                     std::string_view, double, optional<ScalarType>>;
+
+template <bool Log>
+PyObject* enter_softmax(PyObject* module, PyObject* const* objects, Py_ssize_t count) {
+  constexpr int kScale = 3;
+  const bool tensor_scale = count > kScale && THPVariable_CheckExact(objects[kScale]);
+  return (tensor_scale ? kSoftmax<Log, Tensor> : kSoftmax<Log, Scalar>)(module, objects, count);
+}
+
+PyMethodDef entry(const char* name,
+                  PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
+          METH_FASTCALL, nullptr};
+}
+
+PyMethodDef entries[] = {entry("softmax", enter_softmax<false>),
+                         entry("log_softmax", enter_softmax<true>),
+                         entry("cross_entropy", kCrossEntropy),
+                         {}};
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  if (PyModule_AddFunctions(module.ptr(), entries) < 0) throw pybind11::error_already_set();
+  module.def("cpu_capability", cpu_capability);
+  module.def("interpreting", [] { return interpreting.load(); });
+  module.def("set_interpret", [](bool enabled) { return interpreting.exchange(enabled); });
+  module.def("set_override", set_override);
+}
+
+}  // namespace softmax_ext
