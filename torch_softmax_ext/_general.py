@@ -1,0 +1,97 @@
+"""The functions' general path: argument types, then ONNX export, DTensor or ``torch.ops``."""
+
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _onnx
+
+_ops = torch.ops.softmax_ext
+
+_NONE = type(None)
+_TENSOR = (Tensor,)
+_INTEGER = (int, torch.SymInt, Integral)
+_NUMBER = (float, torch.SymFloat, *_INTEGER, Real)
+
+
+def _expect(name: str, value: object, types: tuple[type, ...], description: str) -> None:
+    # A proxy of torch.fx.symbolic_trace may stand for anything.
+    if not isinstance(value, (*types, torch.fx.Proxy)):
+        raise TypeError(f"{name} must be {description}, not {type(value).__name__}")
+
+
+def _prepare_dtensor(input: Tensor) -> None:
+    """Importing DTensor takes seconds, so its rules wait until the user has one."""
+    if type(input).__name__ == "DTensor":
+        from . import _distributed  # noqa: F401
+
+
+def softmax(
+    input: Tensor,
+    dim: Any,
+    dtype: torch.dtype | None,
+    scale: Any,
+    mask: Tensor | None,
+    is_causal: bool,
+    safe: bool | None,
+    memory_format: torch.memory_format,
+    log: bool,
+) -> Tensor:
+    dims = list(dim) if isinstance(dim, (tuple, list, range)) else [dim]
+    _expect("input", input, _TENSOR, "a Tensor")
+    for each in dims:
+        if isinstance(each, bool):
+            raise TypeError("dim must be an int or a tuple of ints, not bool")
+        _expect("dim", each, _INTEGER, "an int or a tuple of ints")
+    _expect("dtype", dtype, (torch.dtype, _NONE), "a torch.dtype or None")
+    _expect("scale", scale, (_NONE, *_TENSOR, *_NUMBER), "a real number, a Tensor or None")
+    _expect("mask", mask, (*_TENSOR, _NONE), "a Tensor or None")
+    _expect("is_causal", is_causal, (bool, torch.SymBool), "a bool")
+    _expect("safe", safe, (bool, _NONE), "a bool or None")
+    _expect("memory_format", memory_format, (torch.memory_format,), "a torch.memory_format")
+    if isinstance(scale, Real) and not isinstance(scale, float):
+        scale = float(scale)  # The op does not take NumPy's numbers.
+
+    if torch.onnx.is_in_onnx_export():
+        safe = mask is not None or is_causal if safe is None else safe
+        return _onnx.softmax(input, dims, dtype, scale, mask, is_causal, safe, log)
+    _prepare_dtensor(input)
+    op = _ops.log_softmax if log else _ops.softmax
+    if isinstance(scale, Tensor):
+        op = op.tensor_scale
+    return op(input, dims, dtype, scale, mask, is_causal, safe, memory_format)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    dtype: torch.dtype | None,
+) -> Tensor:
+    _expect("input", input, _TENSOR, "a Tensor")
+    _expect("target", target, _TENSOR, "a Tensor")
+    _expect("weight", weight, (*_TENSOR, _NONE), "a Tensor or None")
+    _expect("ignore_index", ignore_index, _INTEGER, "an int")
+    _expect("reduction", reduction, (str,), "a str")
+    _expect("label_smoothing", label_smoothing, _NUMBER, "a number")
+    _expect("dtype", dtype, (torch.dtype, _NONE), "a torch.dtype or None")
+
+    if torch.onnx.is_in_onnx_export():
+        return _onnx.cross_entropy(
+            input, target, weight, ignore_index, reduction, label_smoothing, dtype
+        )
+    _prepare_dtensor(input)
+    return _ops.cross_entropy(
+        input,
+        target,
+        weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        dtype=dtype,
+    )

@@ -1,0 +1,129 @@
+"""The functions as ``nn.Module``s."""
+
+import inspect
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from .functional import Dim, cross_entropy, log_softmax, softmax
+
+
+class _Options(nn.Module):
+    """A module that keeps its constructor's arguments as attributes of the same names."""
+
+    def _keep(self, **options: object) -> None:
+        for name, value in options.items():
+            if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+                self.register_buffer(name, value)
+            else:
+                setattr(self, name, value)
+
+    def extra_repr(self) -> str:
+        shown = []
+        for name, parameter in inspect.signature(type(self).__init__).parameters.items():
+            value = getattr(self, name, parameter.default)
+            if isinstance(value, Tensor):
+                shown.append(f"{name}=<tensor of shape {tuple(value.shape)}>")
+            elif name == "dim" or value != parameter.default:
+                shown.append(f"{name}={value!r}")
+        return ", ".join(shown)
+
+
+class _Normalisation(_Options):
+    _log: ClassVar[bool]
+
+    dim: Dim
+    dtype: torch.dtype | None
+    scale: float | Tensor | None
+    mask: Tensor | None
+    is_causal: bool
+    safe: bool | None
+    memory_format: torch.memory_format
+
+    def __init__(
+        self,
+        dim: Dim = -1,
+        dtype: torch.dtype | None = None,
+        *,
+        scale: float | Tensor | None = None,
+        mask: Tensor | None = None,
+        is_causal: bool = False,
+        safe: bool | None = None,
+        memory_format: torch.memory_format = torch.contiguous_format,
+    ) -> None:
+        super().__init__()
+        self._keep(dim=dim, dtype=dtype, scale=scale, mask=mask, is_causal=is_causal)
+        self._keep(safe=safe, memory_format=memory_format)
+
+    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+        """A ``mask`` given here takes the place of the module's own."""
+        return (log_softmax if self._log else softmax)(
+            input,
+            self.dim,
+            self.dtype,
+            scale=self.scale,
+            mask=self.mask if mask is None else mask,
+            is_causal=self.is_causal,
+            safe=self.safe,
+            memory_format=self.memory_format,
+        )
+
+
+class Softmax(_Normalisation):
+    """:func:`softmax` as a module. A tensor option is a buffer, unless it is an ``nn.Parameter``.
+
+    >>> Softmax(dim=0)(torch.zeros(2), mask=torch.tensor([True, False]))
+    tensor([1., 0.])
+    """
+
+    _log = False
+
+
+class LogSoftmax(_Normalisation):
+    """:func:`log_softmax` as a module, with the arguments of :class:`Softmax`.
+
+    >>> LogSoftmax()(torch.zeros(2))
+    tensor([-0.6931, -0.6931])
+    """
+
+    _log = True
+
+
+class CrossEntropyLoss(_Options):
+    """:func:`cross_entropy` as a module. Its state dict is that of ``nn.CrossEntropyLoss``.
+
+    >>> CrossEntropyLoss(reduction="sum")(torch.zeros(2, 2), torch.tensor([0, 1]))
+    tensor(1.3863)
+    """
+
+    weight: Tensor | None
+    ignore_index: int
+    reduction: str
+    label_smoothing: float
+    dtype: torch.dtype | None
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight)
+        self._keep(ignore_index=ignore_index, reduction=reduction)
+        self._keep(label_smoothing=label_smoothing, dtype=dtype)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return cross_entropy(
+            input,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            dtype=self.dtype,
+        )
