@@ -22,10 +22,13 @@ def _expect(name: str, value: object, types: tuple[type, ...], description: str)
         raise TypeError(f"{name} must be {description}, not {type(value).__name__}")
 
 
-def _prepare_dtensor(input: Tensor) -> None:
+def _prepare_dtensor(**tensors: Any) -> list[Any]:
     """Importing DTensor takes seconds, so its rules wait until the user has one."""
-    if type(input).__name__ == "DTensor":
-        from . import _distributed  # noqa: F401
+    if not any(type(each).__name__ == "DTensor" for each in tensors.values()):
+        return list(tensors.values())
+    from ._distributed import prepare
+
+    return prepare(tensors)
 
 
 def softmax(
@@ -57,7 +60,7 @@ def softmax(
     if torch.onnx.is_in_onnx_export():
         safe = mask is not None or is_causal if safe is None else safe
         return _onnx.softmax(input, dims, dtype, scale, mask, is_causal, safe, log)
-    _prepare_dtensor(input)
+    input, scale, mask = _prepare_dtensor(input=input, scale=scale, mask=mask)
     op = _ops.log_softmax if log else _ops.softmax
     if isinstance(scale, Tensor):
         op = op.tensor_scale
@@ -85,7 +88,7 @@ def cross_entropy(
         return _onnx.cross_entropy(
             input, target, weight, ignore_index, reduction, label_smoothing, dtype
         )
-    _prepare_dtensor(input)
+    input, target, weight = _prepare_dtensor(input=input, target=target, weight=weight)
     return _ops.cross_entropy(
         input,
         target,
