@@ -11,8 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .arithmetic import INTERPRETED
 from .plan import Plan, Tuning, Work, ceil_power, choose
+from .tiles import INTERPRETED
 from .traversal import SUMMARY_SIZE
 
 Shape = tuple[int, int, int]  # outer, length, inner
@@ -28,21 +28,19 @@ def launch(
     device: torch.device,
     dtype: torch.dtype,
     arguments: tuple[Any, ...],
-    summarizes: bool = True,
-    finishes: bool = True,
     asserts: bool = False,
 ) -> None:
     """Runs an op that computes in `dtype`: one launch, or two if its rows are split."""
     tiling, programs, warps = plan_for(shape, work, device)
     run = _interpret if device.type == "cpu" else _run
     partials = None
-    if summarizes and tiling.splits > 1:
+    if work.summarizes and tiling.splits > 1:
         size = shape[0] * shape[2] * SUMMARY_SIZE.value * tiling.splits
         partials = torch.empty(size, dtype=dtype, device=device)
         first = (*shape, partials, tiling, False, *arguments)
         run(kernel, (programs, tiling.splits), first, warps, False)
     final = (*shape, partials, tiling, True, *arguments)
-    run(kernel, (programs, tiling.splits if finishes else 1), final, warps, asserts)
+    run(kernel, (programs, tiling.splits if work.finishes else 1), final, warps, asserts)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -101,4 +99,4 @@ def _interpreter_chip(shape: Shape) -> tuple[int, Tuning]:
     outer, length, inner = shape
     tile = min(max(ceil_power(outer * length * inner) // 4, 512), 2**18)
     step = max(tile // 2, Tuning.step)
-    return 2, Tuning(tile=tile, step=step, row_step=step, split_programs=1)
+    return 2, Tuning(tile=tile, ragged_tile=tile, step=step, row_step=step, split_programs=1)

@@ -78,11 +78,10 @@ def cross_entropy(
     launch(
         loss_kernel,
         (outer, length, inner),
-        _work(data, held, stats.dtype),
+        _work(data, held, stats.dtype, finishes=False),
         input.device,
         stats.dtype,
         (*arguments, losses, weights),
-        finishes=False,
         asserts=True,
     )
 
@@ -110,11 +109,10 @@ def cross_entropy_backward(
     launch(
         loss_kernel,
         (outer, length, inner),
-        _work((*data, result), held, stats.dtype),
+        _work((*data, result), held, stats.dtype, summarizes=not labelled),
         input.device,
         stats.dtype,
         (*arguments, result, None, grad, int(grad.numel() > 1), total_weight),
-        summarizes=not labelled,
     )
 
 
@@ -149,10 +147,10 @@ def _shares(
     return (1.0 - smoothing, smoothing / classes, dense), data, 2 if dense else 1
 
 
-def _work(data: Sequence[Tensor], held: int, dtype: torch.dtype) -> Work:
+def _work(data: Sequence[Tensor], held: int, dtype: torch.dtype, **passes: bool) -> Work:
     """The work of an op that holds `held` values of `dtype` for each element of the data."""
     itemsize = addresses = 0
     for tensor in data:
         itemsize = max(itemsize, tensor.itemsize)
         addresses |= tensor.data_ptr()
-    return Work(itemsize, held * dtype.itemsize // 4, addresses % VECTOR_BYTES == 0)
+    return Work(itemsize, held * dtype.itemsize // 4, addresses % VECTOR_BYTES == 0, **passes)

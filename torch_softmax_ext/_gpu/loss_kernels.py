@@ -10,8 +10,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .arithmetic import exp, fold_exponentials, fold_sums, log1p, read, write
-from .traversal import Rows, Tile, claim, traverse
+from .arithmetic import exp, fold_exponentials, fold_sums, log1p, sum_both
+from .tiles import Rows, Tile, claim, read, widen, write
+from .traversal import traverse
 
 
 class Labels(NamedTuple):
@@ -26,6 +27,7 @@ class Job(NamedTuple):
     input: tl.tensor
     target: tl.tensor
     labels: Labels
+    wanted: tl.tensor  # the rows to read
     weight: tl.tensor  # None, or the weight of each column
     confidence: tl.tensor
     floor: tl.tensor  # smoothing / classes
@@ -63,37 +65,31 @@ def load_labels(
 
 @triton.jit
 def load_scores(job: Job, tile: Tile, CACHE: tl.constexpr) -> tl.tuple:
-    """The logits and their shares. An ignored row is not read."""
-    wanted = tile.valid & job.labels.kept
-    x = tl.where(wanted, read(job.input + tile.offsets, wanted, job.dtype, CACHE), -float("inf"))
+    """The logits and their shares."""
+    wanted, valid = job.wanted, tile.valid & job.labels.kept
+    x = read(job.input, tile, wanted, job.dtype, CACHE)
     if job.target.dtype.element_ty == tl.int64:
-        shares = tl.where(tile.columns == job.labels.column, job.confidence * job.labels.weight, 0)
+        chosen = tile.lanes == job.labels.column - tile.leads
+        shares = tl.where(chosen, job.confidence * job.labels.weight, 0)
         if job.dense:
             shares += weigh(job, tile, job.floor)
     else:
-        probabilities = read(job.target + tile.offsets, wanted, job.dtype, CACHE)
+        probabilities = read(job.target, tile, wanted, job.dtype, CACHE)
         shares = weigh(job, tile, job.confidence * probabilities + job.floor)
-    return x, tl.where(wanted, shares, 0)
+    return tl.where(valid, x, -float("inf")), tl.where(valid, shares, 0)
 
 
 @triton.jit
 def weigh(job: Job, tile: Tile, shares: tl.tensor) -> tl.tensor:
     if job.weight is not None:
-        shares *= tl.load(job.weight + tile.columns, tile.inside)
+        shares *= tl.load(job.weight + tile.leads + tile.lanes, tile.inside)
     return shares
-
-
-@triton.jit
-def times(share: tl.tensor, loss: tl.tensor) -> tl.tensor:
-    """A share of zero adds nothing, even to an infinite loss."""
-    return tl.where((share == 0) & (tl.abs(loss) == float("inf")), 0, share * loss)
 
 
 @triton.jit
 def summarize_scores(job: Job, values: tl.tuple) -> tl.tuple:
     x, shares = values
-    zeros = tl.full(x.shape, 0, x.dtype)
-    return fold_scores(job, (x, zeros, shares, zeros) if job.dense else (x, zeros))
+    return fold_scores(job, (x, None, shares, None))
 
 
 @triton.jit
@@ -101,9 +97,11 @@ def fold_scores(job: Job, parts: tl.tuple) -> tl.tuple:
     """(peak, rest) and, if dense, sum(t) and sum(t * (peak - x)): sums that cannot cancel."""
     summary = fold_exponentials(parts[0], parts[1], True, False)
     if job.dense:
-        peaks, _, masses, spreads = parts
-        spreads += tl.where(masses == 0, 0, masses * (summary[0][:, :, None] - peaks))
-        summary += (tl.sum(masses, 2), tl.sum(spreads, 2))
+        masses = parts[2]
+        spreads = tl.where(masses == 0, 0, masses * (summary[0][:, :, None] - parts[0]))
+        if parts[3] is not None:
+            spreads += parts[3]
+        summary += sum_both(masses, spreads)
     return summary
 
 
@@ -122,7 +120,7 @@ def finish_scores(
         mass = summary[0]
     # The peak goes first: beside a large one, log_total would be rounded away.
     gradient = (exp(x - peak - log_total, job.wide) * mass - shares) * grad
-    write(result + tile.offsets, tl.where(job.labels.kept, gradient, 0), tile.valid, CACHE)
+    write(result, tile, tl.where(job.labels.kept, gradient, 0), CACHE)
 
 
 @triton.jit(do_not_specialize=["outer", "length", "inner", "ignore_index", "classes"])
@@ -168,7 +166,7 @@ def loss_kernel(
         backward = result, row_grad, peak, log_total, mass
     elif not DENSE:
         offsets = rows.start + (labels.column - rows.head).to(tl.int64) * rows.stride
-        chosen = read(input + offsets, labels.column >= 0, DTYPE)
+        chosen = widen(tl.load(input + offsets, labels.column >= 0), DTYPE)
 
     # With class targets the backward pass knows sum(t) already, and has nothing to summarize.
     LABELLED: tl.constexpr = target.dtype.element_ty == tl.int64
@@ -177,6 +175,7 @@ def loss_kernel(
             input,
             target,
             labels,
+            labels.kept if TILING.inner == 1 else rows.exists,  # a vector spans several columns
             None if weight is None else weight + first_class,
             sure,
             even,
@@ -198,9 +197,10 @@ def loss_kernel(
     if FORWARD and FINAL:
         peak, log_total = summary[0], log1p(summary[1])
         if DENSE:
-            loss = times(summary[2], log_total) + summary[3]
+            loss = summary[2] * log_total + summary[3]
         else:
-            loss = times(labels.weight, log_total + (peak - chosen))
+            # A class with a weight of zero adds nothing, even at a logit of -inf.
+            loss = labels.weight * (log_total + tl.where(labels.weight == 0, 0, peak - chosen))
             loss = tl.where(labels.column >= 0, loss, 0)
         tl.store(result + rows.number, tl.where(labels.kept, loss, 0), rows.exists)
         tl.store(weights + rows.number, labels.weight, rows.exists)

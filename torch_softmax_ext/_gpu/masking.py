@@ -5,8 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .arithmetic import read
-from .traversal import Tile
+from .tiles import Tile, widen
 
 
 class Masking(NamedTuple):
@@ -32,28 +31,30 @@ def project(number: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def mask_pointers(masking: Masking, tile: Tile) -> tl.tensor:
+def load_mask(masking: Masking, tile: Tile, wanted: tl.tensor) -> tl.tensor:
     start = project(masking.number, masking.sizes, masking.mask_strides)
     start = start // masking.mask_vector * masking.mask_vector
-    return masking.mask + start + tile.columns.to(tl.int64) * masking.mask_step
+    start += tile.leads.to(tl.int64) * masking.mask_step
+    offsets = start + tile.lanes.to(tl.int64) * masking.mask_step
+    return tl.load(masking.mask + offsets, wanted & tile.valid)
 
 
 @triton.jit
 def visibility(masking: Masking, tile: Tile) -> tl.tuple:
     """Which entries are worth loading (whole vectors of them), and which are not hidden."""
-    wanted, visible = tile.valid, tile.valid
+    wanted, visible = tl.full((1, 1, 1), True, tl.int1), tile.valid
     if masking.query_strides is not None:
         query = project(masking.number, masking.sizes, masking.query_strides)
-        query = query.to(masking.number.dtype)
-        wanted &= tile.leads <= query
-        visible &= tile.columns <= query
+        ahead = query.to(masking.number.dtype) - tile.leads
+        wanted &= ahead >= 0
+        visible &= ahead >= tile.lanes
     if masking.mask is not None and masking.mask.dtype.element_ty == tl.int1:
-        visible &= tl.load(mask_pointers(masking, tile), wanted)
+        visible &= load_mask(masking, tile, wanted)
     return wanted, visible
 
 
 @triton.jit
 def add_float_mask(masking: Masking, tile: Tile, wanted: tl.tensor, x: tl.tensor) -> tl.tensor:
     if masking.mask is not None and masking.mask.dtype.element_ty != tl.int1:
-        x += read(mask_pointers(masking, tile), wanted, x.dtype)
+        x += widen(load_mask(masking, tile, wanted), x.dtype)
     return x

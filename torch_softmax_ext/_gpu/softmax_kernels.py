@@ -5,9 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .arithmetic import exp, fold_exponentials, fold_sums, log1p, read, write
+from .arithmetic import exp, fold_exponentials, fold_sums, log1p
 from .masking import Masking, add_float_mask, visibility
-from .traversal import Tile, claim, traverse
+from .tiles import Tile, claim, read, write
+from .traversal import traverse
 
 
 class Job(NamedTuple):
@@ -25,19 +26,18 @@ class Job(NamedTuple):
 @triton.jit
 def load_logits(job: Job, tile: Tile, CACHE: tl.constexpr) -> tl.tensor:
     wanted, visible = visibility(job.masking, tile)
-    x = read(job.source + tile.offsets, wanted, job.dtype, CACHE) * job.scale
+    x = read(job.source, tile, wanted, job.dtype, CACHE) * job.scale
     return tl.where(visible, add_float_mask(job.masking, tile, wanted, x), -float("inf"))
 
 
 @triton.jit
 def summarize_logits(job: Job, x: tl.tensor) -> tl.tuple:
-    return fold_logits(job, (x, tl.full(x.shape, 0, x.dtype)))
+    return fold_logits(job, (x, None))
 
 
 @triton.jit
 def fold_logits(job: Job, parts: tl.tuple) -> tl.tuple:
-    peaks, rests = parts
-    return fold_exponentials(peaks, rests, job.log or job.wide, job.wide and not job.log)
+    return fold_exponentials(parts[0], parts[1], job.log or job.wide, job.wide and not job.log)
 
 
 @triton.jit
@@ -51,14 +51,16 @@ def finish_logits(
         y = x - peak - log1p(rest)
     else:  # in a row that stays in registers, the compiler reuses the fold's exponentials
         y = exp(x - peak, job.wide) * (1 / (1 + rest))
-    write(job.result + tile.offsets, y, tile.valid, CACHE)
+    write(job.result, tile, y, CACHE)
 
 
 @triton.jit
 def load_gradient(job: Job, tile: Tile, CACHE: tl.constexpr) -> tl.tuple:
     wanted, visible = visibility(job.masking, tile)
-    y = read(job.source + tile.offsets, wanted, job.dtype, CACHE)
-    grad = read(job.grad + tile.offsets, tile.valid if job.log else wanted, job.dtype, CACHE)
+    y = read(job.source, tile, wanted, job.dtype, CACHE)
+    grad = read(
+        job.grad, tile, tl.full((1, 1, 1), True, tl.int1) if job.log else wanted, job.dtype, CACHE
+    )
     return y, grad, visible, tile.valid
 
 
@@ -81,7 +83,7 @@ def finish_gradient(
     result = grad - exp(y, job.wide) * summary[0] if job.log else y * (grad - summary[0])
     if job.safe:
         visible &= summary[1] != 0
-    write(job.result + tile.offsets, tl.where(visible, result * job.scale, 0), tile.valid, CACHE)
+    write(job.result, tile, tl.where(visible, result * job.scale, 0), CACHE)
 
 
 @triton.jit(do_not_specialize=["outer", "length", "inner"])
