@@ -37,8 +37,10 @@ class Problem:
                 continue
             if field.name in ("dim", "threads"):
                 words.append(f"{field.name}={value}".replace(" ", ""))
+            elif field.name == "dtype":
+                words.append(str(value).removeprefix("torch."))
             else:
-                words.append(field.name if value is True else str(value).removeprefix("torch."))
+                words.append(field.name if value is True else value)
         return " ".join(words)
 
     @property

@@ -1,6 +1,8 @@
 """Fixtures and options that every test can use."""
 
 import os
+from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +19,7 @@ BACKENDS = ["cpu", "cuda" if torch.cuda.is_available() else "interpreter"]
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--backend", choices=BACKENDS, help="run tests that take `device` on this back end alone"
+        "--backend", choices=BACKENDS, help="run every case of a value test, on this back end alone"
     )
     parser.addoption(
         "--generated-cases", type=int, default=400, help="how many generated cases to check"
@@ -38,6 +40,31 @@ def pytest_generate_tests(metafunc):
         if metafunc.definition.get_closest_marker("large"):
             backends = [backend for backend in backends if backend != "interpreter"]
         metafunc.parametrize("backend", backends)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Thins out the interpreter's cases, each of which takes some fifty times as long.
+
+    A test keeps enough of them to see every value of every parameter, though not every
+    combination. `--backend interpreter` keeps them all.
+    """
+    if config.getoption("backend"):
+        return
+    cases = defaultdict(dict)
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if parameters.get("backend") == "interpreter" and item.path.parent == Path(__file__).parent:
+            cases[item.function][item] = {(name, id(value)) for name, value in parameters.items()}
+    spare = []
+    for remaining in cases.values():
+        while any(remaining.values()):
+            seen = remaining.pop(max(remaining, key=lambda item: len(remaining[item])))
+            for values in remaining.values():
+                values -= seen
+        spare += remaining
+    config.hook.pytest_deselected(items=spare)
+    dropped = set(spare)
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture

@@ -1,0 +1,166 @@
+"""MXNet's SoftmaxOutput: its recorded numbers, and each place where ours departs on purpose."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_softmax_ext as ext
+from tests.support import DATA, NAN, assert_identical, each_dtype, value_and_gradient
+
+GOLDEN = json.loads((DATA / "softmax_output_golden.json").read_text())
+CASES = {case["name"]: case for case in GOLDEN["cases"]}
+# Where MXNet is silently wrong, ours raises.
+REFUSED = {
+    "label_out_of_range": (IndexError, "(?i)label|target"),
+    "smoothing_dropped": (ValueError, "smooth_alpha"),
+    "options_dropped_for_probability_labels": (ValueError, "normalization|use_ignore|smooth_alpha"),
+    "only_first_labels_used": (ValueError, "label"),
+}
+ACCEPTED = [name for name, case in CASES.items() if case["quirk"] not in REFUSED]
+
+
+def recorded(case, field, device="cpu"):
+    shape = case["label_shape" if field == "label" else "data_shape"]
+    return torch.tensor(case[field], device=device).view(shape)
+
+
+def replay(case, call, device="cpu"):
+    """Where MXNet had no head gradient, any must do."""
+    data, label = recorded(case, "data", device), recorded(case, "label", device)
+    head = recorded(case, "head_gradient", device) if case["head_gradient"] else None
+    return value_and_gradient(lambda x: call(x, label), data, head)
+
+
+def assert_recorded(case, results):
+    expected = [recorded(case, "output"), recorded(case, "data_gradient")]
+    tolerance = GOLDEN["about"]["suggested_tolerance"]
+    torch.testing.assert_close([result.cpu() for result in results], expected, **tolerance)
+
+
+@pytest.mark.parametrize("name", ACCEPTED)
+def test_recorded_cases_are_reproduced(device, name):
+    case = CASES[name]
+    assert_recorded(case, replay(case, partial(ext.softmax_output, **case["params"]), device))
+
+
+@pytest.mark.parametrize("name", [n for n in ACCEPTED if CASES[n]["label_kind"] == "index"])
+def test_the_module_reproduces_them_from_integer_labels(name):
+    case = CASES[name]
+    module = ext.SoftmaxOutput(**case["params"])
+    assert_recorded(case, replay(case, lambda data, label: module(data, label.int())))
+
+
+@pytest.mark.parametrize(
+    "name", ["rows_out_grad_everything", "channel_ignore_valid", "prob_flatten_rank3"]
+)
+def test_compiled_calls_reproduce_them(name):
+    torch.compiler.reset()
+    module = ext.SoftmaxOutput(**CASES[name]["params"])
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_recorded(CASES[name], replay(CASES[name], compiled))
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in ACCEPTED])
+def test_cases_that_mxnet_gets_silently_wrong_are_refused(name):
+    error, message = REFUSED[CASES[name]["quirk"]]
+    with pytest.raises(error, match=message):
+        replay(CASES[name], partial(ext.softmax_output, **CASES[name]["params"]))
+
+
+def test_the_defaults_are_those_of_mxnet():
+    case = CASES["rows_defaults"]
+    for call in (ext.softmax_output, ext.SoftmaxOutput()):
+        assert_recorded(case, replay(case, call))
+
+
+def test_flatten_mode_takes_one_label_a_row_in_training_and_inference(device):
+    data, label = torch.randn(2, 3, 2, 2, device=device), torch.tensor([11, 4], device=device)
+    output, gradient = value_and_gradient(lambda x: ext.softmax_output(x, label), data)
+    torch.testing.assert_close(output.flatten(1), data.flatten(1).softmax(1))
+    torch.testing.assert_close(gradient, output - F.one_hot(label, 12).view_as(data))
+    with torch.inference_mode():
+        assert_identical(ext.softmax_output(data, label), output)
+
+
+def test_rank_one_data_has_one_class_a_row():
+    assert ext.softmax_output(torch.randn(4), torch.zeros(4)).tolist() == [1] * 4
+
+
+def test_a_single_smoothed_class_has_a_gradient_of_smooth_alpha():
+    call = partial(ext.softmax_output, label=torch.zeros(3), smooth_alpha=0.25)
+    assert value_and_gradient(call, torch.randn(3, 1))[1].tolist() == [[0.25]] * 3
+
+
+def test_labels_and_ignore_label_are_truncated_toward_zero():
+    label = torch.tensor([1.9, -0.5, 2.2])
+    call = partial(ext.softmax_output, label=label, use_ignore=True, ignore_label=2.7)
+    output, gradient = value_and_gradient(call, torch.randn(3, 3))
+    torch.testing.assert_close(gradient[:2], output[:2] - torch.eye(3)[[1, 0]])
+    assert not gradient[2].any()
+
+
+def test_an_ignored_row_of_nan_gets_a_zero_gradient(device):
+    data, label = torch.randn(2, 5, device=device), torch.tensor([-1, 3], device=device)
+    data[0] = NAN
+    output, gradient = value_and_gradient(
+        lambda x: ext.softmax_output(x, label, use_ignore=True), data
+    )
+    assert output[0].isnan().all()
+    assert not gradient[0].any()
+
+
+def test_the_head_gradient_is_discarded_even_if_nan():
+    call, data = partial(ext.softmax_output, label=torch.tensor([0, 1])), torch.randn(2, 5)
+    poisoned = value_and_gradient(call, data, torch.full_like(data, NAN))
+    assert_identical(poisoned, value_and_gradient(call, data))
+
+
+def test_gradients_accumulate_and_the_label_gets_none():
+    data, label = torch.randn(2, 3, 5).requires_grad_().unbind()
+    data, label = data.detach().requires_grad_(), label.detach().requires_grad_()
+    for _ in range(2):
+        ext.softmax_output(data, label).sum().backward()
+    torch.testing.assert_close(data.grad, 2 * (data.softmax(1) - label))
+    assert label.grad is None
+
+
+@each_dtype
+def test_the_gradient_is_that_of_the_cross_entropy(dtype):
+    data, label = torch.randn(300, 4, dtype=dtype), torch.randint(-1, 4, (300,))
+    options = {"use_ignore": True, "normalization": "valid", "smooth_alpha": 0.15}
+    _, gradient = value_and_gradient(lambda x: ext.softmax_output(x, label, **options), data)
+    loss = partial(F.cross_entropy, target=label, ignore_index=-1, label_smoothing=0.15 * 4 / 3)
+    expected = torch.func.grad(loss)(data.double())
+    assert gradient.dtype == dtype
+    assert (gradient - expected).abs().max() <= 4 * torch.finfo(dtype).eps * expected.abs().max()
+
+
+PROBABILITIES = torch.full((2, 3, 4), 0.25)
+BAD_CALLS = [
+    ("normalization", torch.zeros(2), {"normalization": "mean"}),
+    ("smooth_alpha", torch.zeros(2), {"smooth_alpha": 1.5}),
+    ("smooth_alpha", torch.zeros(2), {"smooth_alpha": -0.1}),
+    ("smooth_alpha", torch.zeros(2, 4), {"smooth_alpha": 0.1, "multi_output": True}),
+    ("normalization", PROBABILITIES, {"normalization": "batch"}),
+    ("use_ignore", PROBABILITIES, {"use_ignore": True}),
+    ("smooth_alpha", PROBABILITIES, {"smooth_alpha": 0.1}),
+    ("label", torch.zeros(3), {}),
+    ("label", torch.zeros(4, 2), {"multi_output": True}),
+    ("label", torch.zeros(6), {"preserve_shape": True}),
+]
+
+
+@pytest.mark.parametrize(("named", "label", "options"), BAD_CALLS)
+def test_a_bad_option_or_label_shape_is_named(named, label, options):
+    with pytest.raises(ValueError, match=named):
+        ext.softmax_output(torch.randn(2, 3, 4), label, **options)
+
+
+@pytest.mark.parametrize("bad", [-1, 5, -100, NAN])
+def test_a_label_out_of_range_is_an_error_unless_ignored(bad):
+    call = partial(ext.softmax_output, label=torch.tensor([0, bad]))
+    with pytest.raises(IndexError, match=r"(?i)label|target"):
+        value_and_gradient(call, torch.randn(2, 5))

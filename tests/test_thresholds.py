@@ -1,0 +1,85 @@
+"""Both sides of every threshold between the CPU kernels' paths, as csrc/cpu/tuning.h has them now.
+
+A constant may bound a row's length, a column's, the inner size or a count of rows, so each is tried
+as all four. The GPU's thresholds are tested under gpu/.
+"""
+
+import re
+
+import pytest
+import torch
+
+import torch_softmax_ext as ext
+from tests.support import ROOT, class_targets, restrided, verify_loss, verify_softmax
+from torch_softmax_ext import _C
+
+TUNING = (ROOT / "csrc" / "cpu" / "tuning.h").read_text()
+CONSTANTS = {
+    name: int(number) << int(shift or 0)
+    for name, number, shift in re.findall(r"constexpr \w+ (k\w+) = (\d+)(?: << (\d+))?;", TUNING)
+}
+# The baseline's vectors are 16 bytes on NEON, and 32 where at::vec emulates them.
+VECTOR_BYTES = {"AVX512": [64], "AVX2": [32], "DEFAULT": [16, 32]}[_C.cpu_capability()]
+# From this size on, a threshold is tried on a single row, with fewer options.
+LONG = 5000
+
+
+def test_every_tuning_constant_is_understood():
+    assert len(CONSTANTS) == TUNING.count("constexpr")
+
+
+def element_counts(name, dtype):
+    """The sizes, in elements, at which a constant can change the path."""
+    value, element_bytes = CONSTANTS[name], max(4, dtype.itemsize)
+    if name.endswith("Bytes"):
+        return {value // element_bytes}
+    if value > 16:
+        return {value}
+    # A small constant counts lines, vectors, or unrolled steps of four vectors.
+    lanes = [vector // element_bytes for vector in VECTOR_BYTES]
+    return {max(2, value)} | {value * count * step for count in lanes for step in (1, 4)}
+
+
+def verify_every_op(input):
+    mask = torch.rand(input.shape[1:]) < 0.8
+    verify_softmax(ext.softmax, input, 1)
+    verify_softmax(ext.log_softmax, input, 1, scale=0.3, mask=mask)
+    verify_loss(input, class_targets(input), reduction="none", label_smoothing=0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", CONSTANTS)
+def test_sizes_around_a_threshold_are_accurate(name, dtype):
+    for threshold in element_counts(name, dtype):
+        for size in (threshold - 1, threshold, threshold + 1):
+            if size >= LONG:
+                verify_softmax(ext.softmax, torch.randn(size, dtype=dtype) * 3)
+                continue
+            for shape in [(3, size), (1, size, 17), (1, size, 2), (2, 3, size), (size, 2)]:
+                verify_every_op(torch.randn(shape, dtype=dtype) * 3)
+            verify_every_op(restrided(torch.randn(5, size, dtype=dtype), (1, 0)))
+
+
+@pytest.mark.parametrize("keys", [23, 24, 25, 63, 64, 65, 200])
+def test_the_causal_edge_may_fall_anywhere_in_a_vector(function, keys):
+    for dtype in (torch.float32, torch.float64):
+        verify_softmax(function, torch.randn(2, keys + 2, keys, dtype=dtype), is_causal=True)
+
+
+def test_the_causal_edge_may_fall_in_any_chunk_of_a_long_row(function):
+    keys = CONSTANTS["kRowChunkBytes"] // 8 + 70
+    input = torch.randn(keys, keys, dtype=torch.float64, requires_grad=True)
+    grad, rows = torch.randn_like(input), slice(None, None, 41)
+    output = function(input, is_causal=True)
+    (gradient,) = torch.autograd.grad(output, input, grad)
+    mask = torch.ones(keys, keys, dtype=torch.bool).tril()[rows]
+    expected = verify_softmax(function, input[rows], grad=grad[rows], mask=mask)
+    torch.testing.assert_close((output[rows], gradient[rows]), expected)
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_each_way_of_sharing_long_rows_among_threads_is_accurate(set_threads, threads):
+    set_threads(threads)
+    many = CONSTANTS["kTilesPerThread"] * threads
+    for rows in (1, threads, many - 1, many + 1):
+        verify_every_op(torch.randn(rows, CONSTANTS["kThreadGrain"] + 1))
