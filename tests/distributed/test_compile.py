@@ -1,0 +1,89 @@
+"""DTensor calls compile to one graph, forward and backward."""
+
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+import torch_softmax_ext as ext
+from tests import reference
+from tests.distributed import ranks
+from tests.distributed.checks import (
+    LINE,
+    PAIR,
+    SQUARE,
+    Collectives,
+    each_layout,
+    on_a_pair,
+    shard,
+    verify_loss,
+    verify_softmax,
+)
+from tests.distributed.ranks import on_ranks
+from tests.support import class_targets
+
+
+def compiled(function, backend="aot_eager", dynamic=False):
+    torch.compiler.reset()
+    return torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
+
+
+@pytest.fixture
+def _fresh_pair():
+    if group := ranks.groups.pop(2, None):
+        group.close()
+
+
+@on_a_pair
+@pytest.mark.usefixtures("_fresh_pair")
+@on_ranks
+def test_the_first_dtensor_may_be_made_inside_a_compiled_function(mesh):
+    def step(local, target):
+        logits = torch.distributed.tensor.DTensor.from_local(local, mesh, input.placements)
+        return ext.cross_entropy(logits, target).to_local()
+
+    assert "torch_softmax_ext._distributed" not in sys.modules
+    logits = torch.randn(4, 6)
+    input, target = shard(logits, mesh, [1]), class_targets(logits)
+    loss = compiled(step)(input.to_local(), target)
+    reference.cross_entropy(logits, target)[0].check(loss)
+
+
+@each_layout((PAIR, [0]), (LINE, [1]))
+@on_ranks
+def test_a_compiled_masked_softmax_is_right(mesh, splits):
+    input = shard(torch.randn(7, 9), mesh, splits)
+    verify_softmax(False, input, mask=torch.rand(9) < 0.8, is_causal=True, wrap=compiled)
+
+
+@each_layout((SQUARE, [0, 1]))
+@on_ranks
+def test_a_compiled_loss_is_right_and_has_no_collective_backward(mesh, splits):
+    logits, weight, function = torch.randn(7, 9), torch.rand(9), compiled(ext.cross_entropy)
+    input, target = shard(logits, mesh, splits).requires_grad_(), class_targets(logits)
+    verify_loss(input, target, weight, label_smoothing=0.1, wrap=lambda _: function)
+    loss = function(input, target, weight, label_smoothing=0.1)
+    with Collectives(mesh) as backward:
+        loss.backward()
+    assert backward.axes == []
+
+
+@on_a_pair
+@on_ranks
+def test_one_graph_serves_changing_sizes(mesh):
+    loss = compiled(ext.cross_entropy, dynamic=True)
+    for shape, stance in [((5, 8), "default"), ((7, 12), "fail_on_recompile")]:
+        logits = torch.randn(shape)
+        input = shard(logits, mesh, [1])
+        with torch.compiler.set_stance(stance):
+            verify_loss(input, class_targets(logits), wrap=lambda _: loss)
+
+
+@on_a_pair
+@on_ranks
+def test_inductor_does_not_serve_a_rank_the_cached_graph_of_another(mesh):
+    logits = torch.randn(4, 6)
+    input, target = shard(logits, mesh, [1]), shard(class_targets(logits), mesh, [None])
+    for _ in range(2):  # The second finds what both ranks have cached.
+        verify_loss(input, target, wrap=partial(compiled, backend="inductor"))
