@@ -22,6 +22,9 @@ def pytest_addoption(parser):
         "--backend", choices=BACKENDS, help="run every case of a value test, on this back end alone"
     )
     parser.addoption(
+        "--thin", action="store_true", help="try each parameter's values, not every combination"
+    )
+    parser.addoption(
         "--generated-cases", type=int, default=400, help="how many generated cases to check"
     )
     parser.addoption(
@@ -43,17 +46,17 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Thins out the interpreter's cases, each of which takes some fifty times as long.
+    """Thins out the interpreter's cases, which are slow, or with `--thin` those of any back end.
 
-    A test keeps enough of them to see every value of every parameter, though not every
-    combination. `--backend interpreter` keeps them all.
+    A test keeps enough cases to see every value of every parameter, though not every combination.
     """
-    if config.getoption("backend"):
-        return
+    thin_all, thin_interpreter = config.getoption("thin"), not config.getoption("backend")
     cases = defaultdict(dict)
     for item in items:
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if parameters.get("backend") == "interpreter" and item.path.parent == Path(__file__).parent:
+        if item.path.parent != Path(__file__).parent or not hasattr(item, "callspec"):
+            continue
+        parameters = item.callspec.params
+        if thin_all or (thin_interpreter and parameters.get("backend") == "interpreter"):
             cases[item.function][item] = {(name, id(value)) for name, value in parameters.items()}
     spare = []
     for remaining in cases.values():

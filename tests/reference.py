@@ -106,7 +106,7 @@ def softmax_gradient(input, output, grad, dim=-1, *, log=False, scale=None, safe
     value = (value * factor).where(keep, 0)
     flushed = info.tiny * (1 + 2 * g.abs().sum(dim, keepdim=True) * abs(factor))
     allowed = BASE_ERROR * info.eps * terms * abs(factor) + flushed
-    allowed = allowed + torch.maximum(ulp(value, input.dtype), ulp(value, grad.dtype))
+    allowed = allowed + _rounding(value, input.dtype, grad.dtype)
     return Expected(value, allowed.where(keep, 0))
 
 
@@ -136,7 +136,7 @@ def cross_entropy(input, target, weight=None, *, grad=None, dtype=None, **option
     gradient = (g * (p_total - t)).where(kept, 0)
     terms = p_total * (BASE_ERROR - log_p.value).nan_to_num(posinf=0) + BASE_ERROR * t
     flushed = info.tiny * (1 + g.abs() * t.sum(dim, keepdim=True))
-    rounding = torch.maximum(ulp(gradient, input.dtype), ulp(gradient, dtype))
+    rounding = _rounding(gradient, input.dtype, dtype)
     gradient_allowed = (g.abs() * info.eps * terms + flushed + rounding).where(kept, 0)
     return Expected(loss, allowed), Expected(gradient, gradient_allowed)
 
@@ -147,12 +147,16 @@ def _distribution(x, dim, dtype, log, safe=False):
         return Expected(x, x)
     peak = x.amax(dim, keepdim=True)
     shifted = x - peak
+    # The rounding of that difference (by Knuth's two-sum) would use up half of float64's bound.
+    taken = shifted - x
+    lost = ((x - (shifted - taken)) - (peak + taken)).nan_to_num(0, 0, 0)
+    exponentials = shifted.exp() * (1 + lost)
     # The sum leaves out one maximal element, so that its logarithm stays accurate near zero.
     is_peak = shifted == 0
     others = shifted.masked_fill(is_peak, -math.inf)
     ties = is_peak.sum(dim, keepdim=True) - 1
-    rest = others.exp().sum(dim, keepdim=True) + ties
-    value = shifted - rest.log1p() if log else shifted.exp() / (1 + rest)
+    rest = exponentials.masked_fill(is_peak, 0).sum(dim, keepdim=True) + ties
+    value = shifted - rest.log1p() if log else exponentials / (1 + rest)
     value = value.where(peak.isfinite(), math.nan)
     if safe:
         value = value.where(peak != -math.inf, -math.inf if log else 0)
@@ -163,6 +167,12 @@ def _distribution(x, dim, dtype, log, safe=False):
     compute = compute_dtype(dtype)
     allowed = ((BASE_ERROR + gap) * torch.finfo(compute).eps * value.abs()).nan_to_num(0, 0)
     return Expected(value, allowed + _underflow(value, compute, log, x, dim))
+
+
+def _rounding(gradient, input_dtype, dtype):
+    """A gradient is rounded to the coarser dtype, and its subnormals may be zero but in float16."""
+    tiny = torch.finfo(compute_dtype(input_dtype)).tiny
+    return torch.maximum(ulp(gradient, input_dtype), ulp(gradient, dtype)).clamp(min=tiny)
 
 
 def _underflow(value, compute, log, input, dim):

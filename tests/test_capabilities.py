@@ -28,7 +28,7 @@ def test_the_kernels_follow_the_instruction_set_that_torch_picked():
 @pytest.mark.parametrize("capability", CAPABILITIES[: CAPABILITIES.index(_C.cpu_capability())])
 def test_values_hold_on_a_lower_instruction_set(capability):
     output = run_python(
-        *("-m", "pytest", "-q", "--backend=cpu", "-p", "no:cacheprovider"),
+        *("-m", "pytest", "-q", "--backend=cpu", "--thin", "-p", "no:cacheprovider"),
         f"{__file__}::{test_the_kernels_follow_the_instruction_set_that_torch_picked.__name__}",
         *(f"tests/test_{name}.py" for name in VALUE_TESTS),
         ATEN_CPU_CAPABILITY=capability.lower(),

@@ -164,8 +164,11 @@ def compiling_autograd():
 
 
 def test_compiled_autograd_gives_the_eager_gradients():
-    model = EveryFeature()
-    for shape in [(2, 3, 4), (3, 5, 6)]:
+    def model(input, mask, target):
+        probabilities = ext.softmax(input, scale=0.3, mask=mask > 0, is_causal=True)
+        return ext.cross_entropy(ext.log_softmax(probabilities, (0, 2), mask=input), target)
+
+    for shape in [(2, 3, 4), (3, 5, 6)]:  # the second is traced with dynamic shapes
         input, *rest = example(*shape)
         expected = value_and_gradient(lambda x, rest=rest: model(x, *rest), input)
         with compiling_autograd():

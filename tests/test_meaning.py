@@ -47,7 +47,7 @@ def test_any_dim_is_reduced(function, device, shape):
 
 def test_a_tuple_of_dims_is_one_distribution(function, device):
     input = torch.randn(2, 3, 4, 5, device=device)
-    for count in range(1, 5):
+    for count in range(2, 5):
         for dims in combinations(range(4), count):
             verify_softmax(function, input, dims)
 

@@ -67,7 +67,7 @@ def test_the_causal_edge_may_fall_anywhere_in_a_vector(function, keys):
 
 
 def test_the_causal_edge_may_fall_in_any_chunk_of_a_long_row(function):
-    keys = CONSTANTS["kRowChunkBytes"] // 8 + 70
+    keys = CONSTANTS["kChunkBytes"] // 8 + 70
     input = torch.randn(keys, keys, dtype=torch.float64, requires_grad=True)
     grad, rows = torch.randn_like(input), slice(None, None, 41)
     output = function(input, is_causal=True)
