@@ -115,6 +115,13 @@ def test_a_cast_that_rounds_is_kept(narrow):
     assert check(lambda x: x.to(narrow).float().softmax(-1), x).fused["input"].dtype == narrow
 
 
+def test_a_cast_from_a_type_without_kernels_is_kept():
+    def function(x):
+        return x.to(torch.float8_e5m2).float().softmax(-1), x.long().float().softmax(-1)
+
+    assert check(function, logits(3, 4, grad=False)).ops.count("_to_copy") == 4
+
+
 @pytest.mark.parametrize(
     ("source", "wide", "result", "grad", "folded"),
     [

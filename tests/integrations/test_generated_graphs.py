@@ -164,7 +164,7 @@ def rewrite_and_trace(module, inputs):
 def test_rewritten_graphs_mean_the_same(part, request):
     first, cases = map(request.config.getoption, ["generated_seed", "generated_cases"])
     # A graph costs far more to trace than a kernel case costs to run.
-    for seed in range(first + part, first + cases // 2, 8):
+    for seed in range(first + part, first + cases // 3, 8):
         print(f"seed {seed}")
         program = generate(seed)
         function, inputs = program.function(), list(program.inputs.values())

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch._inductor import config
 
-from tests.integrations.graphs import INF, assert_same, check, logits, ops_run_by
+from tests.integrations.graphs import INF, Rewritten, assert_same, check, logits, ops_run_by
 
 
 @pytest.fixture(autouse=True)
@@ -121,6 +121,13 @@ def test_attention_that_inductor_does_not_fuse_is_rewritten(scores):
 
 def stop_compiling(_):
     raise RuntimeError("far enough")
+
+
+@pytest.mark.parametrize(("p", "rewritten"), [(0.0, False), (0.1, True)])
+def test_attention_in_training_is_rewritten_on_the_cpu_only_with_dropout(p, rewritten):
+    function = Rewritten(lambda q, k, v, _: F.dropout((q @ k.mT / 4).softmax(-1), p=p) @ v)
+    function(*attention_inputs(grad=True))
+    assert ("softmax_ext::softmax" in function.ops) == rewritten
 
 
 def test_attention_whose_weights_are_returned_is_rewritten():

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.integrations.graphs import Rewritten, aten, check, logits
+from tests.integrations.graphs import Rewritten, assert_same, aten, check, logits
+from torch_softmax_ext._compiler import rewrite
 
 pytestmark = pytest.mark.filterwarnings("ignore:Implicit dimension", "ignore:size_average")
 
@@ -137,6 +138,40 @@ def test_the_body_of_a_checkpoint_is_rewritten():
         return checkpoint(lambda x: (x * 2).softmax(-1), x, use_reentrant=False)
 
     assert check(function, logits(3, 4)).fused["scale"] == 2
+
+
+def test_both_branches_of_a_cond_are_rewritten():
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda x: x.softmax(0), lambda x: x.log_softmax(1), (x,))
+
+    def backend(module, _):
+        assert rewrite(module).print_readable(print_output=False).count("ops.softmax_ext") == 2
+        return module
+
+    compiled = torch.compile(function, backend=backend, fullgraph=True)
+    for sign in (1, -1):
+        assert_same(compiled, function, [sign * torch.rand(3, 4)])
+
+
+def test_a_custom_backward_is_kept():
+    class Straight(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return (x * 2).softmax(-1)
+
+        @staticmethod
+        def backward(context, grad):
+            return grad * 3
+
+    assert check(lambda x: Straight.apply(x), logits(3, 4)).fused["scale"] == 2
+
+
+def test_inference_mode_and_empty_tensors():
+    def function(x):
+        return (x * 2).transpose(0, 2).flatten(1).softmax(1).view(4, 3, 0).transpose(0, 2)
+
+    with torch.inference_mode():
+        assert Rewritten(function)(torch.ones(0, 3, 4)).shape == (0, 3, 4)
 
 
 def test_a_function_that_is_only_named_softmax_is_left_alone():

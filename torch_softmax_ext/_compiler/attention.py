@@ -4,16 +4,10 @@ Fused attention never writes the scores to memory, which no separate softmax can
 looks for it among stock ops only, so a rewrite there would make the model slower.
 """
 
-from typing import Any
-
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from . import spellings, steps
 from .nodes import always_equal, example, is_plain, only_reader, operands
-
-# The CPU's fused backward pass computes the scores again. Up to this many keys, keeping them wins.
-_FEW_KEYS = 256
 
 _FILLS = spellings.MASKED_FILL | spellings.WHERE
 _MASKS = _FILLS | spellings.ADD
@@ -29,11 +23,8 @@ def is_left_to_inductor(node: Node, softmax: steps.Softmax) -> bool:
     before, after = _path_from_product(softmax.input), _path_to_product(node)
     if before is None or after is None:
         return False
-    if value.is_cpu:
-        # The CPU's fused kernel has no dropout.
-        short_training = value.requires_grad and statically_known_true(value.size(-1) <= _FEW_KEYS)
-        if short_training or any(map(_drops_out, after)):
-            return False
+    if value.is_cpu and any(map(_drops_out, after)):  # The CPU's fused kernel has no dropout.
+        return False
     called = {spellings.target(step) for step in before}
     # Inductor's patterns with a mask divide the scores or leave them be, and fill from a tensor.
     multiplies_and_masks = called & spellings.MUL and called & _MASKS
@@ -68,13 +59,9 @@ def _path_to_product(node: Node) -> list[Node] | None:
 
 
 def _drops_out(node: Node) -> bool:
-    return spellings.target(node) in spellings.DROPOUT and steps.call_with_arguments(_is_on, node)
-
-
-def _is_on(
-    node: Node, input: Node, p: Any = 0.5, training: Any = True, *_: Any, **more: Any
-) -> bool:
-    return bool(p and more.get("train", training))
+    given = dict(zip(("input", "p", "training"), node.args, strict=False), **node.kwargs)
+    is_on = given.get("p", True) and given.get("training", given.get("train", True))
+    return spellings.target(node) in spellings.DROPOUT and bool(is_on)
 
 
 def _fills_with_number(node: Node) -> bool:

@@ -16,7 +16,7 @@ _REARRANGEMENTS = (steps.Reshape, steps.Permute, steps.Contiguous, steps.Slice)
 
 def widens(source: torch.dtype, result: torch.dtype) -> bool:
     """Whether `result` holds every value of the floating-point type `source`."""
-    return source == result or (source.is_floating_point and source.itemsize < result.itemsize)
+    return source in steps.FLOATS and (source == result or source.itemsize < result.itemsize)
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:

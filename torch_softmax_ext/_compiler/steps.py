@@ -13,6 +13,8 @@ from torch.fx import Node
 from . import spellings
 from .nodes import example, is_plain, only_reader
 
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
 
 @dataclass(frozen=True)
 class Step:
@@ -72,7 +74,7 @@ def read(node: Node | None) -> Step | None:
     if step is None or not is_plain(step.input):
         return None
     before, after = example(step.input), example(node)
-    if before.device != after.device or not before.is_floating_point():
+    if before.device != after.device or before.dtype not in FLOATS:
         return None
     # `view` also reinterprets bits.
     return None if isinstance(step, Reshape) and before.dtype != after.dtype else step
