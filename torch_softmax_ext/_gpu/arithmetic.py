@@ -40,11 +40,8 @@ def log1p(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def sum_both(a: tl.tensor, b: tl.tensor) -> tl.tuple:
     """Two sums along the last axis in one reduction, so that neither waits in registers."""
-    if INTERPRETED:  # which would add the pairs one by one in Python
-        sums = tl.sum(a, 2), tl.sum(b, 2)
-    else:
-        sums = tl.reduce((a, b), 2, add_pairs)
-    return sums
+    # The interpreter would add the pairs one by one, in Python.
+    return (tl.sum(a, 2), tl.sum(b, 2)) if INTERPRETED else tl.reduce((a, b), 2, add_pairs)
 
 
 @triton.jit

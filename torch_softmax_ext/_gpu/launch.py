@@ -3,7 +3,7 @@
 import functools
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,12 +11,17 @@ import torch
 import triton
 import triton.language as tl
 
-from .plan import Plan, Tuning, Work, ceil_power, choose
+from .plan import VECTOR_BYTES, Plan, Tuning, Work, ceil_power, choose
 from .tiles import INTERPRETED
 from .traversal import SUMMARY_SIZE
 
 Shape = tuple[int, int, int]  # outer, length, inner
 
+Grid = tuple[int, int, int]
+
+REMEMBERED = 1024  # plans and launches: far more shapes than one step of a model has
+
+_launches: dict[tuple[Any, ...], Callable[..., None]] = {}
 _pinned: tuple[int, Tuning] | None = None
 _interpreter_lock = threading.Lock()
 
@@ -32,18 +37,18 @@ def launch(
 ) -> None:
     """Runs an op that computes in `dtype`: one launch, or two if its rows are split."""
     tiling, programs, warps = plan_for(shape, work, device)
-    run = _interpret if device.type == "cpu" else _run
+    run = _interpret if device.type == "cpu" else _run_remembered
     partials = None
     if work.summarizes and tiling.splits > 1:
         size = shape[0] * shape[2] * SUMMARY_SIZE.value * tiling.splits
         partials = torch.empty(size, dtype=dtype, device=device)
         first = (*shape, partials, tiling, False, *arguments)
-        run(kernel, (programs, tiling.splits), first, warps, False)
+        run(kernel, (programs, tiling.splits, 1), first, warps, False)
     final = (*shape, partials, tiling, True, *arguments)
-    run(kernel, (programs, tiling.splits if work.finishes else 1), final, warps, asserts)
+    run(kernel, (programs, tiling.splits if work.finishes else 1, 1), final, warps, asserts)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=REMEMBERED)
 def plan_for(shape: Shape, work: Work, device: torch.device) -> Plan:
     if _pinned is not None:
         return choose(*shape, work, *_pinned)
@@ -66,11 +71,30 @@ def pinned(processors: int, tuning: Tuning) -> Iterator[None]:
         plan_for.cache_clear()
 
 
-def _run(
-    kernel: Any, grid: tuple[int, int], arguments: tuple[Any, ...], warps: int, asserts: bool
+def _run_remembered(
+    kernel: Any, grid: Grid, arguments: tuple[Any, ...], warps: int, asserts: bool
 ) -> None:
+    """Repeats a launch without Triton's search for the compiled kernel, which costs more than it.
+
+    Of a tensor, only its device, dtype and alignment can change which kernel that search finds.
+    """
+    traits = [
+        (a.device, a.dtype, a.data_ptr() % VECTOR_BYTES) if hasattr(a, "data_ptr") else a
+        for a in arguments
+    ]
+    key = (kernel.fn, grid, warps, asserts, *traits)
+    if repeat := _launches.get(key):
+        repeat(*arguments, *(None,) * (len(kernel.params) - len(arguments)))  # every default
+        return
+    if len(_launches) >= REMEMBERED:
+        _launches.clear()
+    _launches[key] = _run(kernel, grid, arguments, warps, asserts)[grid]
+
+
+def _run(kernel: Any, grid: Grid, arguments: tuple[Any, ...], warps: int, asserts: bool) -> Any:
+    """Launches through Triton's dispatch, and returns the compiled kernel."""
     # Triton drops device assertions unless `debug` is on, and then adds its own unless told not to.
-    kernel.run(
+    return kernel.run(
         *arguments,
         grid=grid,
         warmup=False,
@@ -95,7 +119,7 @@ def _interpret(*launch_arguments: Any) -> None:
 
 
 def _interpreter_chip(shape: Shape) -> tuple[int, Tuning]:
-    """The interpreter pays by the tile, so it gets a tiny chip and tiles that grow with the tensor."""
+    """The interpreter pays by the tile: it gets a tiny chip, and tiles that grow with the data."""
     outer, length, inner = shape
     tile = min(max(ceil_power(outer * length * inner) // 4, 512), 2**18)
     step = max(tile // 2, Tuning.step)

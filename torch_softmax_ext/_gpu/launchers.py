@@ -117,17 +117,18 @@ def cross_entropy_backward(
 
 
 def _softmax(arguments: tuple[Any, ...], shape: Shape, masking: Masking | None) -> None:
-    data = arguments[:2] if arguments[2] is None else arguments[:3]
-    result, source = arguments[:2]
+    result, source, grad, _, log, _ = arguments
     dtype = torch.float64 if torch.float64 in (result.dtype, source.dtype) else torch.float32
-    held = len(data) - 1
+    data = (result, source) if grad is None else (result, source, grad)
+    # The precise exp of a float32 softmax holds a logit beside its exponential.
+    held = 2 if grad is not None or (result.dtype == torch.float32 and not log) else 1
     if masking is not None:
         mask, sizes, mask_strides, query_strides = masking
+        held *= 2  # for the mask, or for a condition on each element
         strides = step = vector = None
         if mask is not None:
             strides, step = _of_rows(mask_strides, 0), mask_strides[-1]
             vector = math.gcd(VECTOR_BYTES, *strides)
-            held *= 2
         queries = None if query_strides is None else _of_rows(query_strides, 0)
         arguments += (_of_rows(sizes, 1), mask, strides, step, vector, queries)
     launch(softmax_kernel, shape, _work(data, held, dtype), result.device, dtype, arguments)
@@ -153,4 +154,6 @@ def _work(data: Sequence[Tensor], held: int, dtype: torch.dtype, **passes: bool)
     for tensor in data:
         itemsize = max(itemsize, tensor.itemsize)
         addresses |= tensor.data_ptr()
-    return Work(itemsize, held * dtype.itemsize // 4, addresses % VECTOR_BYTES == 0, **passes)
+    # A float64 value takes two registers, and its exp as many again.
+    registers = held * (4 if dtype == torch.float64 else 1)
+    return Work(itemsize, registers, addresses % VECTOR_BYTES == 0, **passes)

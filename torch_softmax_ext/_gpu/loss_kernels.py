@@ -31,10 +31,10 @@ class Job(NamedTuple):
     weight: tl.tensor  # None, or the weight of each column
     confidence: tl.tensor
     floor: tl.tensor  # smoothing / classes
+    backward: tl.tuple  # None, or (result, grad, peak, log_total, mass)
     dense: tl.constexpr  # whether classes other than the label have a share
     dtype: tl.constexpr  # to compute in
     wide: tl.constexpr
-    backward: tl.tuple  # None, or (result, grad, peak, log_total, mass)
 
 
 @triton.jit
@@ -179,10 +179,10 @@ def loss_kernel(
             None if weight is None else weight + first_class,
             sure,
             even,
+            backward,
             DENSE,
             DTYPE,
-            result.dtype.element_ty.primitive_bitwidth > 16 or DTYPE == tl.float64,
-            backward,
+            result.dtype.element_ty.primitive_bitwidth > 16 or DTYPE.is_fp64(),
         ),
         rows,
         partials,

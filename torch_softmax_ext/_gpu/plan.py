@@ -91,6 +91,8 @@ def choose(
     tile = (tuning.ragged_tile if ragged else tuning.tile) // registers
     twice = work.summarizes and work.finishes  # or big tiles would save no second read
     resident = (tuning.resident if twice else tuning.step) // registers
+    if inner > 1 and twice:  # each thread also keeps the summaries of several columns
+        resident //= 2
 
     along = ceil_power((length // vector + 2) * vector if ragged else length)
     line = min(ceil_power(inner), tuning.line_bytes // work.itemsize)

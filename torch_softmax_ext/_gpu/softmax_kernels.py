@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .arithmetic import exp, fold_exponentials, fold_sums, log1p
-from .masking import Masking, add_float_mask, visibility
+from .masking import Masking, add_float_mask, project, visibility
 from .tiles import Tile, claim, read, write
 from .traversal import traverse
 
@@ -47,10 +47,8 @@ def finish_logits(
     peak, rest = summary
     if job.safe:  # a row of only -inf then divides by 1, not by 0
         rest = tl.where(rest == -1, 0, rest)
-    if job.log:
-        y = x - peak - log1p(rest)
-    else:  # in a row that stays in registers, the compiler reuses the fold's exponentials
-        y = exp(x - peak, job.wide) * (1 / (1 + rest))
+    # In a row that stays in registers, the compiler reuses the fold's exponentials.
+    y = x - peak - log1p(rest) if job.log else exp(x - peak, job.wide) * (1 / (1 + rest))
     write(job.result, tile, y, CACHE)
 
 
@@ -110,21 +108,27 @@ def softmax_kernel(
     """The forward pass, or with `grad` the backward."""
     FORWARD: tl.constexpr = grad is None
     RESULT: tl.constexpr = result.dtype.element_ty
-    DOUBLE: tl.constexpr = source.dtype.element_ty == tl.float64 or RESULT == tl.float64
+    DOUBLE: tl.constexpr = source.dtype.element_ty.is_fp64() or RESULT.is_fp64()
     DTYPE: tl.constexpr = tl.float64 if DOUBLE else tl.float32
     rows = claim(outer, length, inner, TILING)
-    # Built in the call: Triton turns the constants in a tuple into tensors when it is assigned.
+    mask_rows = None
+    if mask is not None:  # MASK_VECTOR divides every stride, and this tells the compiler so
+        mask_rows = mask + project(rows.number, sizes, mask_strides) // MASK_VECTOR * MASK_VECTOR
+    query = None
+    if query_strides is not None:
+        query = project(rows.number, sizes, query_strides).to(rows.number.dtype)
+    # The job is built in the call: in an assignment, Triton would turn its constants into tensors.
     traverse(
         Job(
             result,
             source,
             grad,
             tl.full((), scale, DTYPE),
-            Masking(rows.number, sizes, mask, mask_strides, mask_step, MASK_VECTOR, query_strides),
+            Masking(mask_rows, mask_step, query),
             LOG,
             SAFE,
             DTYPE,
-            DOUBLE or RESULT == tl.float32,
+            DOUBLE or RESULT.is_fp32(),
         ),
         rows,
         partials,

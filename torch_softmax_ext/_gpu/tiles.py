@@ -39,10 +39,8 @@ class Tile(NamedTuple):
 
     leads: tl.tensor  # the column of the vector's first element
     lanes: tl.tensor  # the place in that vector
-    start: (
-        tl.tensor
-    )  # its memory offset is start + offsets: added to a pointer one after the other,
-    offsets: tl.tensor  # a row's offsets become constants in the instructions
+    start: tl.tensor
+    offsets: tl.tensor  # in memory, from the start
     inside: tl.tensor  # the row has such a column
     valid: tl.tensor  # and the tensor has such a row
     whole: tl.tensor  # and it is in the body
@@ -84,7 +82,7 @@ def tile_at(rows: Rows, step: tl.tensor, TILING: tl.constexpr) -> Tile:
     VECTOR: tl.constexpr = TILING.vector if TILING.inner == 1 else 1
     slots = tl.arange(0, TILING.length)[None, None, :]
     lanes = slots % VECTOR if VECTOR > 1 else tl.full((1, 1, 1), 0, tl.int32)
-    # Where slot 0 falls in the body. It is kept apart from the slots, which are constants.
+    # Where slot 0 falls in the body. It is added apart from the slots, which are mostly constants.
     first = tl.cast(step, rows.length.dtype) * TILING.length - (2 * VECTOR if TILING.ragged else 0)
     start = rows.start + first.to(tl.int64) * rows.stride
     leads = rows.head + first + slots // VECTOR * VECTOR
@@ -133,7 +131,7 @@ def write(data: tl.tensor, tile: Tile, value: tl.tensor, CACHE: tl.constexpr) ->
     DTYPE: tl.constexpr = data.dtype.element_ty
     if DTYPE.primitive_bitwidth == 16:
         value = value.to(tl.float32)  # as torch does; not every chip narrows float64 directly
-    if INTERPRETED and DTYPE == tl.bfloat16:  # the interpreter would truncate
+    if INTERPRETED and DTYPE.is_bf16():  # the interpreter would truncate
         bits = value.to(tl.uint32, bitcast=True)
         bits = tl.where(value == value, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
         value = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)

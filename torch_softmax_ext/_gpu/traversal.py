@@ -8,7 +8,8 @@ An op is a `job`, a named tuple of its arguments, and four functions:
     finish(job, tile, values, summary, CACHE)       writes a tile
 
 Of the job, the traversal itself reads `dtype`, which it computes in, and `wide`: whether the result
-has more than 16 bits.
+has more than 16 bits. Keep a job's constants at most one tuple deep, and its last field a constant:
+otherwise Triton 3.6 loses them inside a loop.
 """
 
 import triton
