@@ -30,7 +30,11 @@ double nothing(const Options& options) { return options.log ? -kInfinity : 0; }
 
 // Stock torch takes one dim, so several are moved last and flattened.
 Tensor stock_softmax(const Tensor& logits, const at::DimVector& dims, bool log) {
-  if (dims.size() == 1) return log ? logits.log_softmax(dims[0]) : logits.softmax(dims[0]);
+  if (dims.size() == 1) {
+    // The backward pass of jagged tensors knows the last dim only as -1.
+    const int64_t dim = dims[0] == logits.dim() - 1 ? -1 : dims[0];
+    return log ? logits.log_softmax(dim) : logits.softmax(dim);
+  }
   at::DimVector last(dims.size());
   std::iota(last.begin(), last.end(), logits.dim() - std::ssize(dims));
   const Tensor moved = logits.movedim(dims, last);
@@ -90,8 +94,9 @@ Tensor class_softmax(const Tensor& logits, const Loss& loss) {
 Tensor hide(const Tensor& values, const Options& options, double fill) {
   Tensor result = is_boolean(options.mask) ? at::where(*options.mask, values, fill) : values;
   if (!options.is_causal) return result;
+  // Unlike arange, this is a DTensor when `values` is.
   const auto positions = [&](int64_t dim) {
-    return at::arange(values.sym_size(dim), values.options().dtype(at::kLong));
+    return values.new_ones_symint({values.sym_size(dim)}, at::kLong).cumsum(0);
   };
   return at::where(positions(-1) <= positions(-2).unsqueeze(1), result, fill);
 }

@@ -17,9 +17,8 @@ struct LossStatistics {
   const Targets<C>& targets;
 
   void reduce(const Tile& tile, Scratch<C>& scratch, Stats& stats) const {
-    const Strands<C> logits = tile.read(input, scratch[kLogits]);
-    find_peaks(tile, stats[kPeak], logits);
-    sum_all_but_peak(tile, logits, stats[kPeak], stats[kSum], tile.lookahead(input));
+    const auto logits = load_with_peaks(tile, input, scratch[kLogits], +stats[kPeak]);
+    sum_all_but_peak(tile, logits, stats[kPeak], stats[kSum], tile.lookahead(input, 1));
     if (!targets.are_spread()) {
       for (C* zeros : {stats[kMass], stats[kGaps]})
         tile.derive(zeros, [](int64_t) { return Vec<C>(0); });
@@ -27,21 +26,23 @@ struct LossStatistics {
     }
     targets.with_spread(tile, scratch, [&](const auto& spread) {
       tile.sum(stats[kMass], spread);
-      tile.sum(stats[kGaps], [&](int64_t strand) SOFTMAX_EXT_INLINE {
-        return [x = logits[strand], peak = tile.get(stats[kPeak], strand),
+      tile.sum(stats[kGaps], [=, peaks = +stats[kPeak]](int64_t strand) SOFTMAX_EXT_INLINE {
+        return [x = logits(strand), peak = Tile::get(peaks, strand),
                 spread = spread(strand)](int64_t at) SOFTMAX_EXT_INLINE {
           const Vec<C> mass = spread(at);
-          return (mass * (peak - load<C>(x + at))) & (mass != Vec<C>(0));
+          return (mass * (peak - x(at))) & (mass != Vec<C>(0));
         };
       });
     });
   }
 
   void merge(const Partials<C>& partials) const {
-    const Wide<C> peak = partials(top_chunk(partials), kPeak);
-    for (int64_t chunk = 0; chunk < partials.chunks; ++chunk) {
-      partials(chunk, kGaps) += partials(chunk, kMass) * (peak - partials(chunk, kPeak));
-    }
+    const Vec<C> peak = partials.largest(kPeak);
+    partials.set(kGaps, [&](int64_t chunk) {
+      const Vec<C> mass = partials(chunk, kMass);
+      return partials(chunk, kGaps) +
+             ((mass * (peak - partials(chunk, kPeak))) & (mass != Vec<C>(0)));
+    });
     partials.share_sum(kMass);
     partials.share_sum(kGaps);
     merge_all_but_peak(partials);
@@ -63,7 +64,7 @@ void find_losses(const CrossEntropy& call, const Targets<C>& targets, const Tile
              weights = line_values<C>(tile, call.weights);
   const auto peaks = line_values<C>(tile, call.loss.peaks),
              log_sums = line_values<C>(tile, call.loss.log_sums);
-  const auto target_at = tile.place(call.loss.target.strides), line_at = tile.place(input.strides);
+  const auto target_at = tile.place(call.loss.target), line_at = tile.place(input);
   const bool classes = targets.are_classes();
   with_floats(input.data, input.dtype, [&](const auto* logits) {
     tile.each_slot([&](int64_t slot, int64_t block, int64_t line) SOFTMAX_EXT_INLINE {
@@ -87,7 +88,7 @@ void find_losses(const CrossEntropy& call, const Targets<C>& targets, const Tile
 template <class C>
 void run_in(const CrossEntropy& call) {
   const Targets<C> targets(call.loss);
-  traverse<C>(call.loss.shape, call.loss.input, targets.are_spread() ? kLossBuffers : 1,
+  traverse<C>(call.loss.shape, call.loss.input, {targets.are_spread() ? kLossBuffers : 1},
               [&](const auto& tile, Scratch<C>& scratch) {
                 targets.each_part(tile, [&](const auto& part, bool ignored) {
                   find_losses(call, targets, part, ignored, scratch);

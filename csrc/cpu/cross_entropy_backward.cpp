@@ -50,8 +50,7 @@ class Gradient {
  private:
   void read_points(C smoothing_mass) {
     const Operand& input = call_.loss.input;
-    const auto target_at = tile_.place(call_.loss.target.strides),
-               line_at = tile_.place(input.strides);
+    const auto target_at = tile_.place(call_.loss.target), line_at = tile_.place(input);
     with_floats(input.data, input.dtype, [&](const auto* logits) {
       tile_.each_slot([&](int64_t slot, int64_t block, int64_t line) SOFTMAX_EXT_INLINE {
         const auto point = targets_.point(target_at(block, line));
@@ -65,22 +64,25 @@ class Gradient {
 
   // Everything but the point masses.
   void write_lines(const Tile& chunk, Scratch<C>& scratch) const {
-    const Strands<C> logits = chunk.read(call_.loss.input, scratch[kLogits]);
+    const auto logits = chunk.read(call_.loss.input, scratch[kLogits]);
     const auto write_with = [&](const auto& subtract_spread) {
-      chunk.write(call_.result, scratch[kLogits], [&](int64_t strand) SOFTMAX_EXT_INLINE {
-        return [x = logits[strand], peak = chunk.get(peak_, strand),
-                factor = chunk.get(factor_, strand), live = chunk.get(live_, strand),
-                subtract = subtract_spread(strand)](int64_t at) SOFTMAX_EXT_INLINE {
-          return subtract(at, exp_nonpositive(load<C>(x + at) - peak) * factor) & live;
-        };
-      });
+      chunk.write(
+          call_.result, scratch[kLogits],
+          [logits, subtract_spread, this](int64_t strand) SOFTMAX_EXT_INLINE {
+            return [x = logits(strand), peak = Tile::get(peak_, strand),
+                    factor = Tile::get(factor_, strand), live = Tile::get(live_, strand),
+                    subtract = subtract_spread(strand)](int64_t at) SOFTMAX_EXT_INLINE {
+              return subtract(at, exp_nonpositive(x(at) - peak) * factor) & live;
+            };
+          },
+          chunk.lookahead(call_.loss.input, 1), chunk.lookahead(call_.result, 1));
     };
     if (!targets_.are_spread()) {
       return write_with([](int64_t) { return [](int64_t, Vec<C> value) { return value; }; });
     }
     targets_.with_spread(chunk, scratch, [&](const auto& spread) {
-      write_with([&](int64_t strand) SOFTMAX_EXT_INLINE {
-        return [spread = spread(strand), grad = chunk.get(grad_, strand)](int64_t at, Vec<C> value)
+      write_with([spread, this](int64_t strand) SOFTMAX_EXT_INLINE {
+        return [spread = spread(strand), grad = Tile::get(grad_, strand)](int64_t at, Vec<C> value)
                    SOFTMAX_EXT_INLINE { return value - grad * spread(at); };
       });
     });
@@ -99,7 +101,7 @@ class Gradient {
                                             mass * exp_nonpositive(log_p) - own);
     });
     const Operand& result = call_.result;
-    const auto line_at = tile_.place(result.strides);
+    const auto line_at = tile_.place(result);
     with_floats(result.data, result.dtype, [&]<class T>(T* data) {
       tile_.each_slot([&](int64_t slot, int64_t block, int64_t line) SOFTMAX_EXT_INLINE {
         if (element_[slot] < 0) return;
@@ -121,7 +123,7 @@ template <class C>
 void run_in(const CrossEntropyBackward& call) {
   const Targets<C> targets(call.loss);
   const C smoothing_mass = targets.smoothing_mass();
-  traverse<C>(call.loss.shape, call.loss.input, targets.are_spread() ? kLossBuffers : 1,
+  traverse<C>(call.loss.shape, call.loss.input, {targets.are_spread() ? kLossBuffers : 1},
               [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
                 targets.each_part(tile, [&](const Tile& part, bool ignored) {
                   if (!ignored)

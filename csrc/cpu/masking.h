@@ -16,12 +16,12 @@ class Visibility {
   Visibility(const Tile& tile, const Masking& masking)
       : tile_(tile), masking_(masking), reach_(tile.length) {
     if (!masking.query) return;
-    const auto queries = tile.place(masking.query->strides);
-    // Cutting at a whole number of unrolled steps leaves the order of additions as it is.
-    constexpr int64_t granule = Tile::kRows ? kUnroll * Tile::lanes : kUnroll;
+    const auto queries = tile.place(*masking.query);
+    // Cutting at a whole number of steps leaves the order of additions as it is.
+    const int64_t granule = tile.tiling.is_short ? Tile::Sweep::kSpan : Tile::Sweep::kStep;
     const int64_t seen = queries(tile.blocks - 1, tile.count - 1) + 1 - tile.begin;
     const int64_t rounded = ceil_div(std::max<int64_t>(seen, 1), granule) * granule;
-    if (rounded + (Tile::kRows ? Tile::lanes : 1) <= tile.length) reach_ = rounded;
+    if (rounded + Tile::Sweep::kSpan <= tile.length) reach_ = rounded;
   }
 
   // The leading elements, which hold all that any line sees, and the others, which may be none.
@@ -37,29 +37,31 @@ class Visibility {
     if (!masked && !masking_.query) {
       return body([](int64_t) { return [](int64_t, Vec<C> value, Vec<C>) { return value; }; });
     }
-    Strands<C> keep = tile.in(buffer);
+    auto keep = tile.in(buffer);
     if (masked) keep = tile.read(*masking_.mask, buffer, /*shared=*/!masking_.query);
     if (masking_.query) add_causal(tile, keep, masked);
     body([keep](int64_t strand) {
-      return [mask = keep[strand]](int64_t at, Vec<C> value, Vec<C> fill)
-                 SOFTMAX_EXT_INLINE { return select(load<C>(mask + at), value, fill); };
+      return [mask = keep(strand)](int64_t at, Vec<C> value, Vec<C> fill)
+                 SOFTMAX_EXT_INLINE { return select(mask(at), value, fill); };
     });
   }
 
  private:
-  void add_causal(const Tile& tile, Strands<C> keep, bool masked) const {
-    const auto queries = tile.place(masking_.query->strides);
+  void add_causal(const Tile& tile, typename Tile::Values keep, bool masked) const {
+    const auto queries = tile.place(*masking_.query);
     PerLine<C> last_seen;
     tile.each_slot([&](int64_t slot, int64_t block, int64_t line) {
       last_seen[slot] = std::clamp<int64_t>(queries(block, line) - tile.begin, -1, tile.length);
     });
-    tile.map(keep, [&](int64_t strand) {
-      return [&, mask = keep[strand], last = tile.get(last_seen, strand)](int64_t at)
+
+    const auto visible = [keep, masked, last_seen = +last_seen](int64_t strand) SOFTMAX_EXT_INLINE {
+      return [masked, mask = keep(strand), last = Tile::get(last_seen, strand)](int64_t at)
                  SOFTMAX_EXT_INLINE {
-                   const Vec<C> seen = tile.position(at) <= last;
-                   return masked ? seen & load<C>(mask + at) : seen;
+                   const Vec<C> seen = Tile::Sweep::position(at) <= last;
+                   return masked ? seen & mask(at) : seen;
                  };
-    });
+    };
+    tile.sweep().map(visible, keep);
   }
 
   const Tile& tile_;

@@ -7,8 +7,8 @@
 namespace softmax_ext::cpu::CPU_CAPABILITY {
 namespace {
 
-// The three ways to move data, for each direction: a whole vector, a transposed square, and a
-// vector one lane at a time.
+// The ways to move data, in each direction: a whole vector, a transposed square, interleaved pairs,
+// and a vector one lane at a time.
 template <class C, class T>
 struct Read {
   static constexpr bool kMayTouchGaps = true;
@@ -22,6 +22,12 @@ struct Read {
     for (int v = 0; v < kBlock<C>; ++v) {
       if (v < count) store(staged + v * pitch, vectors[v]);
     }
+  }
+
+  SOFTMAX_EXT_INLINE static void pairs(T* memory, C* staged, int64_t pitch) {
+    const Vec<C> low = load<C>(memory), high = load<C>(memory + kLanes<C>);
+    store(staged, pick_lanes(low, high, [](int u) { return 2 * u; }));
+    store(staged + pitch, pick_lanes(low, high, [](int u) { return 2 * u + 1; }));
   }
 
   // Lanes from `count` on repeat the last element.
@@ -48,6 +54,13 @@ struct Write {
     store_transposed<C>(memory, stride, vectors);
   }
 
+  SOFTMAX_EXT_INLINE static void pairs(T* memory, C* staged, int64_t pitch) {
+    const Vec<C> first = load<C>(staged), second = load<C>(staged + pitch);
+    store(memory, pick_lanes(first, second, [](int i) { return i / 2 + i % 2 * kLanes<C>; }));
+    store(memory + kLanes<C>,
+          pick_lanes(first, second, [](int i) { return (kLanes<C> + i) / 2 + i % 2 * kLanes<C>; }));
+  }
+
   SOFTMAX_EXT_INLINE static void strided(T* memory, int64_t stride, C* staged, int64_t count) {
     T converted[kLanes<C>];
     store(converted, load<C>(staged));
@@ -60,6 +73,13 @@ template <class Move, class C, class T>
 void move(T* data, const Patch patch, const Staging<C> staging) {
   constexpr int64_t lanes = kLanes<C>, block = kBlock<C>;
   const int64_t across = patch.across, stride = patch.along_stride, pitch = staging.across_pitch;
+  const auto each_block = [&](const auto& body) SOFTMAX_EXT_INLINE {
+    for (int64_t i = 0; i < patch.blocks; ++i)
+      body(data + i * patch.block_stride, staging.data + i * staging.block_pitch);
+  };
+  const auto each_across = [&](T* memory, C* staged, const auto& body) SOFTMAX_EXT_INLINE {
+    for (int64_t v = 0; v < across; ++v) body(memory + v * patch.across_stride, staged + v * pitch);
+  };
   const auto each_vector = [&](T* memory, C* staged, const auto& body) SOFTMAX_EXT_INLINE {
     const int64_t last = patch.along - lanes;
     const int64_t staged_step = staging.vector_pitch + lanes * staging.along_pitch;
@@ -67,26 +87,35 @@ void move(T* data, const Patch patch, const Staging<C> staging) {
     for (; u < last; u += lanes, staged += staged_step) body(memory + u * stride, staged);
     body(memory + last * stride, staged - (u - last) * staging.along_pitch);
   };
+  // These two visit each vector in the order of memory, and each start of a vector.
+  const auto in_runs = [&](const auto& body) SOFTMAX_EXT_INLINE {
+    each_block([&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
+      each_across(memory, staged, [&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
+        each_vector(memory, staged, body);
+      });
+    });
+  };
+  const auto in_bands = [&](const auto& body) SOFTMAX_EXT_INLINE {
+    each_block([&](T* memory, C* staged) SOFTMAX_EXT_INLINE { each_vector(memory, staged, body); });
+  };
   const auto lane_by_lane = [&](T* memory, C* staged, int64_t count) SOFTMAX_EXT_INLINE {
-    for (int64_t v = 0; v < across; ++v) {
-      Move::strided(memory + v * patch.across_stride, stride, staged + v * pitch, count);
-    }
+    each_across(memory, staged, [&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
+      Move::strided(memory, stride, staged, count);
+    });
   };
 
   if (patch.along < lanes) {
-    lane_by_lane(data, staging.data, patch.along);
+    each_block([&](T* memory, C* staged)
+                   SOFTMAX_EXT_INLINE { lane_by_lane(memory, staged, patch.along); });
   } else if (stride == 0) {
-    for (int64_t v = 0; v < across; ++v) {
-      each_vector(data + v * patch.across_stride, staging.data + v * pitch,
-                  [](T* memory, C* staged)
-                      SOFTMAX_EXT_INLINE { Move::strided(memory, 0, staged, lanes); });
-    }
+    in_runs([](T* memory, C* staged)
+                SOFTMAX_EXT_INLINE { Move::strided(memory, 0, staged, lanes); });
   } else if (stride == 1) {
-    for (int64_t v = 0; v < across; ++v) {
-      each_vector(data + v * patch.across_stride, staging.data + v * pitch, Move::straight);
-    }
+    in_runs([](T* memory, C* staged) SOFTMAX_EXT_INLINE { Move::straight(memory, staged); });
+  } else if (patch.across_stride == 1 && across == 2 && stride == 2) {
+    in_bands([&](T* memory, C* staged) SOFTMAX_EXT_INLINE { Move::pairs(memory, staged, pitch); });
   } else if (patch.across_stride == 1 && across >= block) {
-    each_vector(data, staging.data, [&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
+    in_bands([&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
       for (int64_t next = 0; next < across; next += block) {
         const int64_t v = std::min(next, across - block);
         Move::square(memory + v, stride, staged + v * pitch, pitch, block);
@@ -94,19 +123,19 @@ void move(T* data, const Patch patch, const Staging<C> staging) {
     });
   } else if (patch.across_stride == 1 && (Move::kMayTouchGaps || stride == across)) {
     // A square is wider than the patch. Its excess lands on elements that come later, so it serves
-    // until it would pass the patch's end.
+    // until it would pass the block's end.
     const int64_t last_start = (patch.along - lanes) * stride + across - block;
-    each_vector(data, staging.data, [&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
-      if (memory - data <= last_start) {
-        Move::square(memory, stride, staged, pitch, across);
-      } else {
-        lane_by_lane(memory, staged, lanes);
-      }
+    each_block([&](T* start, C* staged) SOFTMAX_EXT_INLINE {
+      each_vector(start, staged, [&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
+        if (memory - start <= last_start) {
+          Move::square(memory, stride, staged, pitch, across);
+        } else {
+          lane_by_lane(memory, staged, lanes);
+        }
+      });
     });
   } else {
-    each_vector(data, staging.data, [&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
-      lane_by_lane(memory, staged, lanes);
-    });
+    in_bands([&](T* memory, C* staged) SOFTMAX_EXT_INLINE { lane_by_lane(memory, staged, lanes); });
   }
 }
 

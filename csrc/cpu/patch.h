@@ -13,6 +13,7 @@ struct Patch {
   c10::ScalarType dtype;
   int64_t along, along_stride;
   int64_t across, across_stride;
+  int64_t blocks, block_stride;  // The whole is repeated this often.
 };
 
 // Where a patch lies in scratch. Its vectors start at multiples of the lane count, except that the
@@ -21,7 +22,7 @@ struct Patch {
 template <class C>
 struct Staging {
   C* data;
-  int64_t vector_pitch, along_pitch, across_pitch;
+  int64_t vector_pitch, along_pitch, across_pitch, block_pitch;
 };
 
 template <class C>

@@ -9,32 +9,32 @@ enum { kValues, kMask, kBias, kBufferCount };
 
 // Loads input * scale + mask for the near part of a tile, and finds its peaks unless that is null.
 template <class Tile, class C>
-Strands<C> load_logits(const Softmax& call, const Visibility<Tile>& visibility, Scratch<C>& scratch,
-                       C* peaks) {
+typename Tile::Values load_logits(const Softmax& call, const Visibility<Tile>& visibility,
+                                  Scratch<C>& scratch, C* peaks) {
   const auto& [scale, mask, query, safe] = call.masking;
   const Tile tile = visibility.near();
-  const Strands<C> input = tile.read(call.input, scratch[kValues]);
   if (scale == 1 && !mask && !query) {
-    if (peaks) find_peaks(tile, peaks, input);
-    return input;
+    return peaks ? load_with_peaks(tile, call.input, scratch[kValues], peaks)
+                 : tile.read(call.input, scratch[kValues]);
   }
-  const Strands<C> logits = tile.in(scratch[kValues]);
+  const auto input = tile.read(call.input, scratch[kValues]);
+  const auto logits = tile.in(scratch[kValues]);
   const auto load_with = [&](const auto& add_bias) {
     visibility.apply(scratch[kMask], [&](const auto& hide) {
-      const auto formula = [&](int64_t strand) SOFTMAX_EXT_INLINE {
-        return [x = input[strand], factor = Vec<C>(call.masking.scale), add = add_bias(strand),
-                hide = hide(strand)](int64_t at) SOFTMAX_EXT_INLINE {
-          return hide(at, add(at, load<C>(x + at) * factor), Vec<C>(-kInfinity<C>));
-        };
-      };
+      const auto formula = [=, factor = Vec<C>(call.masking.scale)](int64_t strand)
+                               SOFTMAX_EXT_INLINE {
+                                 return [x = input(strand), factor, add = add_bias(strand),
+                                         hide = hide(strand)](int64_t at) SOFTMAX_EXT_INLINE {
+                                   return hide(at, add(at, x(at) * factor), Vec<C>(-kInfinity<C>));
+                                 };
+                               };
       PerLine<C> unwanted;
-      find_peaks(tile, peaks ? peaks : unwanted, formula, writer(logits));
+      find_peaks(tile, peaks ? peaks : unwanted, formula, logits);
     });
   };
   if (mask && mask->dtype != c10::kBool) {
     load_with([bias = tile.read(*mask, scratch[kBias], /*shared=*/true)](int64_t strand) {
-      return [b = bias[strand]](int64_t at, Vec<C> x)
-                 SOFTMAX_EXT_INLINE { return x + load<C>(b + at); };
+      return [b = bias(strand)](int64_t at, Vec<C> x) SOFTMAX_EXT_INLINE { return x + b(at); };
     });
   } else {
     load_with([](int64_t) { return [](int64_t, Vec<C> x) { return x; }; });
@@ -45,12 +45,12 @@ Strands<C> load_logits(const Softmax& call, const Visibility<Tile>& visibility, 
 // Writes finish(strand)(held value), where the far part holds `hidden` throughout.
 template <class Tile, class C, class Finish>
 SOFTMAX_EXT_INLINE inline void write_output(const Softmax& call, const Tile& tile,
-                                            Scratch<C>& scratch, Strands<C> held, C hidden,
-                                            const Finish& finish) {
+                                            Scratch<C>& scratch, typename Tile::Values held,
+                                            C hidden, const Finish& finish) {
   const Visibility visibility(tile, call.masking);
-  visibility.near().write(call.output, scratch[kValues], [&](int64_t strand) SOFTMAX_EXT_INLINE {
-    return [x = held[strand], finish = finish(strand)](int64_t at)
-               SOFTMAX_EXT_INLINE { return finish(load<C>(x + at)); };
+  visibility.near().write(call.output, scratch[kValues], [=](int64_t strand) SOFTMAX_EXT_INLINE {
+    return [x = held(strand), finish = finish(strand)](int64_t at)
+               SOFTMAX_EXT_INLINE { return finish(x(at)); };
   });
   if (const Tile far = visibility.far(); far.length > 0) {
     far.write(call.output, scratch[kValues], [&](int64_t strand) {
@@ -66,52 +66,50 @@ struct Probabilities {
 
   const Softmax& call;
   // Where the exponentials of long lines wait for their sum, if not in the output. May be null.
-  C* kept = nullptr;
-  int64_t kept_pitch = 0;
+  typename Tile::Values kept{};
 
-  Strands<C> exponentials(const Tile& near, Scratch<C>& scratch) const {
-    if (!kept) return near.home(call.output, scratch[kValues]);
-    return {kept + near.elements(0, near.begin).width(), kept_pitch};
+  typename Tile::Values exponentials(const Tile& near, Scratch<C>& scratch) const {
+    if (kept.data) return {kept.data + near.begin * (Tile::kRows ? 1 : kept.pitch), kept.pitch};
+    return near.borrow(call.output).value_or(near.in(scratch[kValues]));
   }
 
-  Strands<C> reduce(const Tile& tile, Scratch<C>& scratch, Stats& stats) const {
+  typename Tile::Values reduce(const Tile& tile, Scratch<C>& scratch, Stats& stats) const {
     const Visibility visibility(tile, call.masking);
-    const Strands<C> logits = load_logits(call, visibility, scratch, stats[kPeak]);
+    const auto logits = load_logits(call, visibility, scratch, stats[kPeak]);
     const Tile near = visibility.near();
-    const Strands<C> held = exponentials(near, scratch);
-    exponentiate(near, logits, held, stats[kPeak], stats[kSum], tile.lookahead(call.input));
+    const auto held = exponentials(near, scratch);
+    exponentiate(near, logits, held, stats[kPeak], stats[kSum], tile.lookahead(call.input, 1));
     return held;
   }
 
   // Each chunk keeps its own peak, and gets the line's sum relative to that.
   void merge(const Partials<C>& partials) const {
-    const C peak = partials(top_chunk(partials), kPeak);
-    Wide<C> sum = 0;
-    for (int64_t chunk = 0; chunk < partials.chunks; ++chunk) {
-      partials(chunk, kPeak) = std::exp(partials(chunk, kPeak) - peak);
-      sum += Wide<C>(partials(chunk, kSum)) * partials(chunk, kPeak);
-    }
-    for (int64_t chunk = 0; chunk < partials.chunks; ++chunk) {
-      partials(chunk, kSum) = sum / partials(chunk, kPeak);
-    }
+    const Vec<C> peak = partials.largest(kPeak);
+    partials.set(kPeak,
+                 [&](int64_t chunk) { return exp_nonpositive(partials(chunk, kPeak) - peak); });
+    const Vec<C> sum =
+        partials.sum([&](int64_t chunk) { return partials(chunk, kSum) * partials(chunk, kPeak); });
+    partials.set(kSum, [&](int64_t chunk) { return sum / partials(chunk, kPeak); });
   }
 
-  Strands<C> reload(const Tile& tile, Scratch<C>& scratch) const {
-    if (kept || tile.in_place(call.output)) return exponentials(tile, scratch);
+  typename Tile::Values reload(const Tile& tile, Scratch<C>& scratch) const {
+    if (kept.data || tile.borrow(call.output)) return exponentials(tile, scratch);
     Stats again;
     return reduce(tile, scratch, again);
   }
 
-  void finish(const Tile& tile, Scratch<C>& scratch, Strands<C> held, Stats& stats) const {
+  void finish(const Tile& tile, Scratch<C>& scratch, typename Tile::Values held,
+              Stats& stats) const {
     PerLine<C> factors;
     tile.derive(factors, [&](int64_t slot) {
       const Vec<C> sum = load<C>(stats[kSum] + slot), factor = Vec<C>(1) / sum;
       return call.masking.safe ? factor & (sum != Vec<C>(0)) : factor;
     });
-    write_output(call, tile, scratch, held, C(0), [&](int64_t strand) SOFTMAX_EXT_INLINE {
-      return [factor = tile.get(factors, strand)](Vec<C> exponential)
-                 SOFTMAX_EXT_INLINE { return exponential * factor; };
-    });
+    write_output(call, tile, scratch, held, C(0),
+                 [factors = +factors](int64_t strand) SOFTMAX_EXT_INLINE {
+                   return [factor = Tile::get(factors, strand)](Vec<C> exponential)
+                              SOFTMAX_EXT_INLINE { return exponential * factor; };
+                 });
   }
 };
 
@@ -122,45 +120,47 @@ struct LogProbabilities {
 
   const Softmax& call;
 
-  Strands<C> reduce(const Tile& tile, Scratch<C>& scratch, Stats& stats) const {
+  typename Tile::Values reduce(const Tile& tile, Scratch<C>& scratch, Stats& stats) const {
     const Visibility visibility(tile, call.masking);
-    const Strands<C> logits = load_logits(call, visibility, scratch, stats[kPeak]);
+    const auto logits = load_logits(call, visibility, scratch, stats[kPeak]);
     sum_all_but_peak(visibility.near(), logits, stats[kPeak], stats[kSum],
-                     tile.lookahead(call.input));
+                     tile.lookahead(call.input, 1), tile.lookahead(call.output, 0));
     return logits;
   }
 
   void merge(const Partials<C>& partials) const { merge_all_but_peak(partials); }
 
-  Strands<C> reload(const Tile& tile, Scratch<C>& scratch) const {
+  typename Tile::Values reload(const Tile& tile, Scratch<C>& scratch) const {
     return load_logits(call, Visibility(tile, call.masking), scratch, static_cast<C*>(nullptr));
   }
 
-  void finish(const Tile& tile, Scratch<C>& scratch, Strands<C> held, Stats& stats) const {
+  void finish(const Tile& tile, Scratch<C>& scratch, typename Tile::Values held,
+              Stats& stats) const {
     PerLine<C> log_sums;
     tile.derive(log_sums, [&](int64_t slot) {
       const Vec<C> rest = load<C>(stats[kSum] + slot), log_sum = log1p_nonnegative(rest);
       return call.masking.safe ? log_sum & (rest != Vec<C>(-1)) : log_sum;
     });
-    write_output(call, tile, scratch, held, -kInfinity<C>, [&](int64_t strand) SOFTMAX_EXT_INLINE {
-      return [peak = tile.get(stats[kPeak], strand), log_sum = tile.get(log_sums, strand)](Vec<C> x)
-                 SOFTMAX_EXT_INLINE { return (x - peak) - log_sum; };
-    });
+    write_output(call, tile, scratch, held, -kInfinity<C>,
+                 [peaks = +stats[kPeak], log_sums = +log_sums](int64_t strand) SOFTMAX_EXT_INLINE {
+                   return [peak = Tile::get(peaks, strand), log_sum = Tile::get(log_sums, strand)](
+                              Vec<C> x) SOFTMAX_EXT_INLINE { return (x - peak) - log_sum; };
+                 });
   }
 };
 
 template <class C>
 void run_in(const Softmax& call) {
   const int64_t buffers = call.masking.mask || call.masking.query ? kBufferCount : 1;
-  traverse<C>(call.shape, call.input, buffers,
+  traverse<C>(call.shape, call.input, {buffers},
               [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
                 if (call.log) return normalise(tile, scratch, LogProbabilities<Tile>{call});
-                if (tile.tiling.chunks.parts() == 1 || tile.in_place(call.output) ||
+                if (tile.tiling.chunks.parts() == 1 || tile.elements(0, 1).borrow(call.output) ||
                     tile.buffer_size() * int64_t{sizeof(C)} > kMaxKeptBytes) {
                   return normalise(tile, scratch, Probabilities<Tile>{call});
                 }
                 Scratch<C> kept(1, tile.buffer_size());
-                normalise(tile, scratch, Probabilities<Tile>{call, kept[0], tile.pitch()});
+                normalise(tile, scratch, Probabilities<Tile>{call, tile.in(kept[0])});
               });
 }
 

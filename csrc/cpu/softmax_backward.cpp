@@ -17,7 +17,7 @@ struct Gradient {
   static constexpr int64_t kBuffers = kBufferCount;
 
   struct Held {
-    Strands<C> grad, output;
+    typename Tile::Values grad, output;
   };
 
   const SoftmaxBackward& call;
@@ -34,21 +34,24 @@ struct Gradient {
     if constexpr (Log) {
       // Hidden entries count too, as they do after masked_fill.
       const bool whole = near.length == tile.length;
-      tile.sum(stats[kSum], reader(whole ? held.grad : tile.read(call.grad, scratch[kMask])));
+      tile.sum(stats[kSum], whole ? held.grad : tile.read(call.grad, scratch[kMask]), kDiscard,
+               tile.lookahead(call.result, 0));
     } else {
       visibility.apply(scratch[kMask], [&](const auto& hide) {
-        near.sum(stats[kSum], [&](int64_t strand) SOFTMAX_EXT_INLINE {
-          return [g = held.grad[strand], y = held.output[strand], hide = hide(strand)](int64_t at)
-                     SOFTMAX_EXT_INLINE {
-                       return hide(at, load<C>(g + at) * load<C>(y + at), Vec<C>(0));
-                     };
-        });
+        near.sum(
+            stats[kSum],
+            [=](int64_t strand) SOFTMAX_EXT_INLINE {
+              return
+                  [g = held.grad(strand), y = held.output(strand), hide = hide(strand)](int64_t at)
+                      SOFTMAX_EXT_INLINE { return hide(at, g(at) * y(at), Vec<C>(0)); };
+            },
+            kDiscard, tile.lookahead(call.result, 0));
       });
     }
     if (call.masking.safe) {
-      near.sum(stats[kLive], [&](int64_t strand) SOFTMAX_EXT_INLINE {
-        return [y = held.output[strand]](int64_t at) SOFTMAX_EXT_INLINE {
-          return (load<C>(y + at) != Vec<C>(Log ? -kInfinity<C> : 0)) & Vec<C>(1);
+      near.sum(stats[kLive], [=](int64_t strand) SOFTMAX_EXT_INLINE {
+        return [y = held.output(strand)](int64_t at) SOFTMAX_EXT_INLINE {
+          return (y(at) != Vec<C>(Log ? -kInfinity<C> : 0)) & Vec<C>(1);
         };
       });
     } else {
@@ -65,27 +68,57 @@ struct Gradient {
   void finish(const Tile& tile, Scratch<C>& scratch, Held held, Stats& stats) const {
     const Visibility visibility(tile, call.masking);
     visibility.apply(scratch[kMask], [&](const auto& hide) {
-      visibility.near().write(call.result, scratch[kGrad], [&](int64_t strand) SOFTMAX_EXT_INLINE {
-        return [g = held.grad[strand], y = held.output[strand], hide = hide(strand),
-                sum = tile.get(stats[kSum], strand), scale = Vec<C>(call.masking.scale),
-                live = tile.get(stats[kLive], strand) != Vec<C>(0)](int64_t at) SOFTMAX_EXT_INLINE {
-          const Vec<C> grad = load<C>(g + at), output = load<C>(y + at);
-          const Vec<C> result =
-              Log ? fmadd(exp_nonpositive(output), sum.neg(), grad) : output * (grad - sum);
-          return hide(at, (result * scale) & live, Vec<C>(0));
-        };
-      });
+      visibility.near().write(
+          call.result, scratch[kGrad],
+          [=, sums = +stats[kSum], lives = +stats[kLive],
+           scale = Vec<C>(call.masking.scale)](int64_t strand) SOFTMAX_EXT_INLINE {
+            return [g = held.grad(strand), y = held.output(strand), hide = hide(strand),
+                    sum = Tile::get(sums, strand), scale,
+                    live = Tile::get(lives, strand) != Vec<C>(0)](int64_t at) SOFTMAX_EXT_INLINE {
+              const Vec<C> grad = g(at), output = y(at);
+              const Vec<C> result =
+                  Log ? fmadd(exp_nonpositive(output), sum.neg(), grad) : output * (grad - sum);
+              return hide(at, (result * scale) & live, Vec<C>(0));
+            };
+          });
     });
     if (const Tile far = visibility.far(); far.length > 0)
       far.fill_zeros(call.result, scratch[kGrad]);
   }
 };
 
+// Plain softmax rows wait on memory alone. Each is summed just before it is written, so that the
+// reads of one overlap the writes of the one before.
+template <class C>
+void write_rows_at_once(const SoftmaxBackward& call, const Tile<C, true>& tile,
+                        Scratch<C>& scratch) {
+  const auto grad = tile.read(call.grad, scratch[kGrad]),
+             output = tile.read(call.output, scratch[kOutput]);
+  const auto formula = [=, sweep = tile.sweep(),
+                        ahead = tile.lookahead(call.result, 0)](int64_t strand) SOFTMAX_EXT_INLINE {
+    const auto product = [g = grad(strand), y = output(strand)](int64_t at)
+                             SOFTMAX_EXT_INLINE { return g(at) * y(at); };
+    const Vec<C> lanes =
+        sweep.template fold_row<false>(strand, Vec<C>(0), Add(), product, kDiscard(strand), ahead);
+    return [g = grad(strand), y = output(strand),
+            sum = cast_bits<Vec<C>>(fold_lanes<1>(lanes, Add()))](int64_t at)
+               SOFTMAX_EXT_INLINE { return y(at) * (g(at) - sum); };
+  };
+  tile.write(call.result, scratch[kGrad], formula);
+}
+
 template <class C>
 void run_in(const SoftmaxBackward& call) {
-  traverse<C>(call.shape, call.grad, kBufferCount,
+  traverse<C>(call.shape, call.grad, {kBufferCount, /*is_light=*/!call.log},
               [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
                 if (call.log) return normalise(tile, scratch, Gradient<Tile, true>{call});
+                if constexpr (Tile::kRows) {
+                  const auto& [scale, mask, query, safe] = call.masking;
+                  if (scale == 1 && !mask && !query && !safe && tile.tiling.chunks.parts() == 1 &&
+                      tile.length >= kUnroll * Tile::lanes) {
+                    return write_rows_at_once(call, tile, scratch);
+                  }
+                }
                 normalise(tile, scratch, Gradient<Tile, false>{call});
               });
 }

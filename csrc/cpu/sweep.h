@@ -1,27 +1,19 @@
-// The loops over one line of `width` elements, where width is at least one vector.
+// The inner loops over a tile's strands, in the order that suits each orientation.
 //
-// A line that is no whole number of vectors ends with a vector that overlaps the one before it, so
-// nothing outside the line is touched. That vector is computed first, so a line may be updated in
-// place.
+// formula(strand)(at) gives the vector at an element, and keep(strand)(at, vector) takes it. `map`
+// does just that. `fold` also folds each line onto `start`, and stores the result for its slot.
+//
+// The order of additions depends on the length alone, and trailing zeros may be left out from a
+// multiple of kUnroll vectors on. An accumulator takes kSumBlock additions and then joins the
+// total, which bounds the rounding error.
 #pragma once
 
 #include <algorithm>
 
-#include "tuning.h"
-#include "vec.h"
+#include "scratch.h"
+#include "transpose.h"
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
-
-// Two sums that are taken in one pass.
-template <class C>
-struct Pair {
-  Vec<C> first, second;
-
-  SOFTMAX_EXT_INLINE Pair operator+(const Pair& other) const {
-    return {first + other.first, second + other.second};
-  }
-  SOFTMAX_EXT_INLINE Pair operator&(Vec<C> mask) const { return {first & mask, second & mask}; }
-};
 
 struct Add {
   template <class V>
@@ -38,61 +30,212 @@ struct Larger {
   }
 };
 
-inline constexpr auto kDiscard = [](int64_t, const auto&) {};
+// The `keep` of a pass that stores nothing.
+inline constexpr auto kDiscard = [](int64_t) { return [](int64_t, const auto&) {}; };
 
-// put(at, make(at)) for each vector of the line.
-template <class C, class Make, class Put>
-SOFTMAX_EXT_INLINE inline void sweep(int64_t width, const Make& make, const Put& put) {
-  constexpr int64_t lanes = kLanes<C>;
-  const int64_t last = width - lanes;
-  const auto tail = make(last);
-  int64_t at = 0;
-  for (; at + lanes < last; at += 2 * lanes) {
-    const auto a = make(at), b = make(at + lanes);
-    put(at, a), put(at + lanes, b);
+// Two sums that are taken in one pass, into two statistics.
+template <class T>
+struct Pair {
+  T first, second;
+
+  SOFTMAX_EXT_INLINE Pair operator+(const Pair& other) const {
+    return {first + other.first, second + other.second};
   }
-  if (at < last) put(at, make(at));
-  put(last, tail);
+  SOFTMAX_EXT_INLINE Pair operator&(T mask) const { return {first & mask, second & mask}; }
+};
+
+// body(value's vector, the same of each of `others`) for each vector of a value.
+template <class Body, class First, class... Others>
+SOFTMAX_EXT_INLINE inline void each_part(const Body& body, First&& first, Others&&... others) {
+  if constexpr (requires { first.second; }) {
+    body(first.first, others.first...), body(first.second, others.second...);
+  } else {
+    body(first, others...);
+  }
 }
 
-// A sweep that also folds its vectors, lane by lane, onto `start`. The order depends on the width
-// alone, and leaving out zeros from a multiple of kUnroll vectors on does not change a sum.
-// each_step() is called once for every kUnroll vectors.
-template <class C, class Value, class Fold, class Make, class Put, class EachStep>
-SOFTMAX_EXT_INLINE inline Value fold_line(int64_t width, const Value& start, const Fold& fold,
-                                          const Make& make, const Put& put, EachStep&& each_step) {
-  static_assert(kUnroll == 4);
-  constexpr int64_t lanes = kLanes<C>, step = kUnroll * lanes;
-  const int64_t ragged = width & (lanes - 1), unrolled = width & -step;
-  Value total = start, tail = start;
-  if (ragged) tail = make(width - lanes);
-  int64_t at = 0;
-  while (at < unrolled) {
-    Value block = start;
-    for (const int64_t end = std::min(unrolled, at + kSumBlock * step); at < end; at += step) {
-      const Value a = make(at), b = make(at + lanes);
-      const Value c = make(at + 2 * lanes), d = make(at + 3 * lanes);
-      put(at, a), put(at + lanes, b), put(at + 2 * lanes, c), put(at + 3 * lanes, d);
-      block = fold(block, fold(fold(a, b), fold(c, d)));
-      each_step();
+// Room for values that are set before they are read, which Vec's constructor would clear.
+template <class Value, int64_t N>
+union Uninitialised {
+  SOFTMAX_EXT_INLINE Uninitialised() {}
+  Value at[N];
+};
+
+// N vectors, `Span` elements apart, folded. All are made before any is kept, so that their work
+// overlaps.
+template <int N, int64_t Span, class Make, class Put, class Fold>
+SOFTMAX_EXT_INLINE inline auto unrolled(int64_t at, const Make& make, const Put& put,
+                                        const Fold& fold) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) SOFTMAX_EXT_INLINE {
+    const std::array v{make(at + I * Span)...};
+    (put(at + I * Span, v[I]), ...);
+    if constexpr (N == 4) {
+      return fold(fold(v[0], v[1]), fold(v[2], v[3]));
+    } else if constexpr (N == 2) {
+      return fold(v[0], v[1]);
+    } else {
+      return v[0];
     }
-    total = fold(total, block);
+  }(std::make_integer_sequence<int, N>());
+}
+
+// One row after another. A row is at least a vector long. If it is no whole number of vectors, its
+// last one overlaps the one before, so nothing outside it is touched. That vector is made first, so
+// a row may be updated in place.
+template <class C>
+struct RowSweep {
+  static constexpr int64_t kSpan = kLanes<C>, kStep = kUnroll * kSpan;
+  int64_t strands, length;
+  bool is_short;  // Short rows take the simplest loop, and overlap with each other instead.
+
+  // For each lane of the vector at `at`, the number of its element.
+  SOFTMAX_EXT_INLINE static Vec<C> position(int64_t at) { return Vec<C>(at) + lane_numbers<C>(); }
+
+  template <class Formula, class Keep, class... Lookaheads>
+  __attribute__((noinline)) void map(const Formula formula, const Keep keep,
+                                     const Lookaheads... ahead) const {
+    const int64_t count = strands, last = length - kSpan;
+    const auto each_row = [&]<bool Short>() SOFTMAX_EXT_INLINE {
+      for (int64_t strand = 0; strand < count; ++strand) {
+        const auto make = formula(strand);
+        const auto put = keep(strand);
+        const auto tail = make(last);
+        int64_t at = 0;
+        for (; !Short && at + kSpan < last; at += 2 * kSpan) {
+          (ahead.template touch<2>(strand, at), ...);
+          unrolled<2, kSpan>(at, make, put, Add());
+        }
+        for (; at < last; at += kSpan) {
+          (ahead.template touch<1>(strand, at), ...);
+          put(at, make(at));
+        }
+        put(last, tail);
+      }
+    };
+    is_short ? each_row.template operator()<true>() : each_row.template operator()<false>();
   }
-  if (at < width) each_step();
-  for (; at + lanes <= width; at += lanes) {
-    const Value value = make(at);
-    put(at, value);
-    total = fold(total, value);
-  }
-  if (ragged) {
-    put(width - lanes, tail);
+
+  // One row, folded into a vector.
+  template <bool Short, class Value, class Fold, class Make, class Put, class... Lookaheads>
+  SOFTMAX_EXT_INLINE Value fold_row(int64_t strand, const Value& start, const Fold& fold,
+                                    const Make& make, const Put& put,
+                                    const Lookaheads&... ahead) const {
+    const int64_t last = length - kSpan, steps_end = Short ? 0 : length & -kStep;
+    const bool has_tail = Short || steps_end < length;
+    Value total = start, tail = start;
+    if (has_tail) {
+      (ahead.template touch<1>(strand, last), ...);
+      tail = make(last);
+    }
+    int64_t at = 0;
+    while (at < steps_end) {
+      Value block = start;
+      const int64_t end = std::min(steps_end, at + kSumBlock * kStep);
+      do {
+        (ahead.template touch<kUnroll>(strand, at), ...);
+        block = fold(block, unrolled<kUnroll, kSpan>(at, make, put, fold));
+      } while ((at += kStep) < end);
+      total = fold(total, block);
+    }
+    for (; at < last; at += kSpan) {
+      (ahead.template touch<1>(strand, at), ...);
+      total = fold(total, unrolled<1, kSpan>(at, make, put, fold));
+    }
+    if (!has_tail) return total;
+    put(last, tail);
     // The overlap must not be added twice.
-    if constexpr (std::is_same_v<Fold, Add>) {
-      tail = tail & (lane_numbers<C>() >= Vec<C>(lanes - ragged));
-    }
-    total = fold(total, tail);
+    if constexpr (std::is_same_v<Fold, Add>)
+      tail = tail & (position(last) >= Vec<C>((length - 1) & -kSpan));
+    return fold(total, tail);
   }
-  return total;
-}
+
+  template <class Results, class Value, class Fold, class Formula, class Keep, class... Lookaheads>
+  __attribute__((noinline)) void fold(Results results, const Value start, const Fold fold,
+                                      const Formula formula, const Keep keep,
+                                      const Lookaheads... ahead) const {
+    const int64_t count = strands;
+    const RowSweep self = *this;
+    Uninitialised<Value, kMaxTileRows + 3> partials;
+    const auto each_row = [&]<bool Short>() SOFTMAX_EXT_INLINE {
+      for (int64_t strand = 0; strand < count; ++strand) {
+        partials.at[strand] =
+            self.fold_row<Short>(strand, start, fold, formula(strand), keep(strand), ahead...);
+      }
+    };
+    is_short ? each_row.template operator()<true>() : each_row.template operator()<false>();
+    // Four rows share the shuffles that fold their lanes.
+    for (int64_t spare = 0; spare < 3; ++spare) partials.at[count + spare] = start;
+    for (int64_t strand = 0; strand < count; strand += 4) {
+      const Value* four = partials.at + strand;
+      each_part([&](C* statistic, auto... vectors)
+                    SOFTMAX_EXT_INLINE { fold_each(statistic + strand, {vectors...}, fold); },
+                results, four[0], four[1], four[2], four[3]);
+    }
+  }
+};
+
+// All the strands advance together, a few elements at a time, which follows the order of memory.
+template <class C>
+struct ColumnSweep {
+  static constexpr int64_t kSpan = 1, kStep = kUnroll;
+  int64_t strands, length;
+
+  SOFTMAX_EXT_INLINE static Vec<C> position(int64_t at) { return Vec<C>(at); }
+
+  template <class Formula, class Keep, class... Lookaheads>
+  __attribute__((noinline)) void map(const Formula formula, const Keep keep,
+                                     const Lookaheads... ahead) const {
+    const int64_t count = strands, end = length;
+    int64_t at = 0;
+    for (; at + 2 <= end; at += 2) {
+      for (int64_t strand = 0; strand < count; ++strand) {
+        (ahead.template touch<2>(strand, at), ...);
+        const auto make = formula(strand);
+        const auto put = keep(strand);
+        const auto a = make(at), b = make(at + 1);
+        put(at, a), put(at + 1, b);
+      }
+    }
+    for (int64_t strand = 0; at < end && strand < count; ++strand) {
+      (ahead.template touch<1>(strand, at), ...);
+      keep(strand)(at, formula(strand)(at));
+    }
+  }
+
+  template <class Results, class Value, class Fold, class Formula, class Keep, class... Lookaheads>
+  __attribute__((noinline)) void fold(Results results, const Value start, const Fold fold,
+                                      const Formula formula, const Keep keep,
+                                      const Lookaheads... ahead) const {
+    const int64_t count = strands, end = length;
+    Uninitialised<Value, kMaxTileLines / kLanes<C>> blocks;
+    for (int64_t begin = 0; begin < end; begin += kSumBlock * kStep) {
+      const int64_t block_end = std::min(end, begin + kSumBlock * kStep);
+      // A block's first step starts the accumulators, and its last step moves them to the results.
+      const auto step = [&]<int N>(int64_t at) SOFTMAX_EXT_INLINE {
+        const bool opens = at == begin, closes = at + N == block_end;
+        for (int64_t strand = 0; strand < count; ++strand) {
+          (ahead.template touch<N>(strand, at), ...);
+          const Value sum = fold(opens ? start : blocks.at[strand],
+                                 unrolled<N, 1>(at, formula(strand), keep(strand), fold));
+          if (!closes) {
+            blocks.at[strand] = sum;
+            continue;
+          }
+          each_part(
+              [&](C* statistic, Vec<C> part) SOFTMAX_EXT_INLINE {
+                C* total = statistic + strand * kLanes<C>;
+                store(total, begin == 0 ? part : fold(load<C>(total), part));
+              },
+              results, sum);
+        }
+        return at + N;
+      };
+      int64_t at = begin;
+      while (at + kStep <= block_end) at = step.template operator()<kStep>(at);
+      if (at + 2 <= block_end) at = step.template operator()<2>(at);
+      if (at < block_end) step.template operator()<1>(at);
+    }
+  }
+};
 
 }  // namespace softmax_ext::cpu::CPU_CAPABILITY

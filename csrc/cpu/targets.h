@@ -34,7 +34,7 @@ class Targets {
   // The mass that smoothing spreads over all the classes, not only over those in the input.
   C smoothing_mass() const {
     if (!weight_ || loss_.smoothing == 0) return loss_.smoothing;
-    return uniform_ * std::accumulate(weight_, weight_ + loss_.classes, Wide<C>(0));
+    return uniform_ * std::accumulate(weight_, weight_ + loss_.classes, 0.0L);
   }
 
   struct Point {
@@ -60,14 +60,14 @@ class Targets {
   template <class Tile, class Body>
   SOFTMAX_EXT_INLINE void with_spread(const Tile& tile, Scratch<C>& scratch,
                                       const Body& body) const {
-    Strands<C> probabilities{}, weights{};
+    typename Tile::Values probabilities{}, weights{};
     if (!are_classes()) probabilities = tile.read(loss_.target, scratch[kProbabilities]);
     if (weights_) weights = tile.read(*weights_, scratch[kWeights], /*shared=*/true);
-    body([&](int64_t strand) SOFTMAX_EXT_INLINE {
-      return [q = probabilities[strand], w = weights[strand], sharp = Vec<C>(sharp_),
-              uniform = Vec<C>(uniform_)](int64_t at) SOFTMAX_EXT_INLINE {
-        const Vec<C> mass = q ? fmadd(load<C>(q + at), sharp, uniform) : uniform;
-        return w ? mass * load<C>(w + at) : mass;
+    body([=, sharp = Vec<C>(sharp_),
+          uniform = Vec<C>(uniform_)](int64_t strand) SOFTMAX_EXT_INLINE {
+      return [=, q = probabilities(strand), w = weights(strand)](int64_t at) SOFTMAX_EXT_INLINE {
+        const Vec<C> mass = probabilities.data ? fmadd(q(at), sharp, uniform) : uniform;
+        return weights.data ? mass * w(at) : mass;
       };
     });
   }
@@ -77,7 +77,7 @@ class Targets {
   template <class Tile, class Body>
   void each_part(const Tile& tile, const Body& body) const {
     if (!are_classes() || tile.blocks > 1) return body(tile, false);
-    const auto place = tile.place(loss_.target.strides);
+    const auto place = tile.place(loss_.target);
     const auto ignored = [&](int64_t line) {
       return static_cast<const int64_t*>(loss_.target.data)[place(0, line)] == loss_.ignore_index;
     };
@@ -100,8 +100,8 @@ class Targets {
 // An operand with one element a line: values(block, line).
 template <class C, class Tile>
 SOFTMAX_EXT_INLINE inline auto line_values(const Tile& tile, const Operand& operand) {
-  return [data = static_cast<C*>(operand.data), place = tile.place(operand.strides)](int64_t block,
-                                                                                     int64_t line)
+  return [data = static_cast<C*>(operand.data), place = tile.place(operand)](int64_t block,
+                                                                             int64_t line)
              SOFTMAX_EXT_INLINE -> C& { return data[place(block, line)]; };
 }
 

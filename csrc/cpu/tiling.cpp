@@ -4,53 +4,73 @@
 #include "tuning.h"
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
+namespace {
 
-Tiling choose_tiling(const Shape& shape, const Operand& source, int64_t lanes,
+// Whichever orientation leaves fewer lanes empty, unless that costs a transpose of narrow rows.
+bool prefers_rows(const Shape& shape, Work work, int64_t lanes) {
+  if (shape.inner == 1 && work.is_light) return shape.length >= lanes;
+  const bool columns_fill_lanes = shape.inner % lanes == 0 || shape.inner > 2 * lanes;
+  return !columns_fill_lanes && 2 * shape.length > kNarrowRowHalfVectors * lanes;
+}
+
+Split choose_chunks(const Shape& shape, bool rows, int64_t lanes, int64_t chunk) {
+  if (rows) return Split(shape.length, chunk, kUnroll * lanes);
+  if (shape.length <= kWholeColumnLength) return Split(shape.length, shape.length, 1);
+  return Split(shape.length, std::max(kMinColumnChunkLength, chunk / std::max(shape.inner, lanes)),
+               kUnroll);
+}
+
+int64_t choose_line_dim(const Shape& shape, const Operand& source, bool rows, int64_t lanes) {
+  const Dims& sizes = shape.sizes;
+  if (rows && shape.inner == 1 && source.step > 1) {
+    // Transposed rows: take lines that are neighbours in the source.
+    const auto unit = std::find(source.strides.begin(), source.strides.end(), 1);
+    if (unit != source.strides.end()) return unit - source.strides.begin();
+  } else if (!rows && sizes.back() < lanes) {
+    return std::max_element(sizes.begin(), sizes.end()) - sizes.begin();
+  }
+  return sizes.size() - 1;
+}
+
+}  // namespace
+
+Tiling choose_tiling(const Shape& shape, const Operand& source, Work work, int64_t lanes,
                      int64_t element_bytes) {
   const auto& [sizes, length, inner] = shape;
-  const int64_t last = std::ssize(sizes) - 1;
-  const bool fills_lanes = inner >= 2 * lanes || inner == lanes;
-  const bool rows = length >= kNarrowRowVectors * lanes && (inner == 1 || !fills_lanes);
-
-  Tiling tiling{.rows = rows, .line_dim = last};
-  if (rows && inner == 1 && source.step > 1) {
-    // Transposed rows: take lines that are neighbours in the source.
-    const auto unit = std::ranges::find(source.strides, 1);
-    if (unit != source.strides.end()) tiling.line_dim = unit - source.strides.begin();
-  } else if (!rows && sizes[last] < lanes) {
-    tiling.line_dim = std::ranges::max_element(sizes) - sizes.begin();
-  }
-  tiling.block_dim = tiling.line_dim == last ? last - 1 : -1;
-  tiling.chunks = Split(length, rows ? kRowChunkBytes / element_bytes : kColumnChunkLength,
-                        rows ? kUnroll * lanes : 1);
-
-  const int64_t count = sizes[tiling.line_dim];
+  const bool rows = prefers_rows(shape, work, lanes), strided = inner > 1 || source.step > 1;
+  Tiling tiling{.rows = rows,
+                .is_short = rows && length <= kShortRowVectors * lanes,
+                .line_dim = choose_line_dim(shape, source, rows, lanes),
+                .block_dim = -1,
+                .chunks = choose_chunks(shape, rows, lanes, kChunkBytes / element_bytes)};
+  const int64_t last = sizes.size() - 1, count = sizes[tiling.line_dim];
   int64_t others = 1;
   for (int64_t dim = 0; dim <= last; ++dim) others *= dim == tiling.line_dim ? 1 : sizes[dim];
 
+  // As many lines as fit in the L1 cache, but enough that strided memory is read in good runs.
   const int64_t cache_line = kCacheLineBytes / element_bytes;
-  const bool strided = inner != 1 || source.step > 1;
-  const int64_t granule = !rows ? cache_line : strided ? cache_line / 4 : 1;
-  int64_t most = kTileBytes / element_bytes / length;
+  const int64_t granule = !rows ? cache_line : strided ? kUnroll : 1;
+  const int64_t limit = (rows ? kMaxTileRows : kMaxTileLines) - granule;
+  const int64_t fitting = std::min(kTileBytes / element_bytes / length, limit);
+  int64_t most = fitting;
   if (strided) {
-    most = std::max(most, rows ? cache_line : kColumnRunBytes / element_bytes);
+    const int64_t run = (work.is_light ? kLightColumnRunBytes : kColumnRunBytes) / element_bytes;
+    most = std::max(most, rows || inner == 1 ? std::max(inner + granule - 1, cache_line) : run);
     // Narrower tiles are slower, but less so than idle threads.
     if (const int64_t threads = thread_count(); others < threads && tiling.chunks.parts() == 1) {
       most = std::min(most, ceil_div(count, ceil_div(threads, others)));
     }
   }
-  most = std::clamp(most / granule * granule, granule, kMaxTileLines - granule);
-  tiling.lines = Split(count, most, granule);
-
+  tiling.lines = Split(count, std::clamp(most / granule * granule, granule, limit), granule);
   tiling.tiles = others * tiling.lines.parts();
-  // Rows that are read where they lie need one stride between all the lines of a tile.
-  if (tiling.block_dim >= 0 && (!rows || inner != 1)) {
-    const int64_t slots = rows ? count : ceil_div(count, lanes) * lanes;
-    const int64_t fitting = std::min(kTileBytes / element_bytes / length, most) / slots;
-    tiling.blocks = Split(sizes[tiling.block_dim], std::max<int64_t>(fitting, 1), 1);
-    tiling.tiles = tiling.tiles / sizes[tiling.block_dim] * tiling.blocks.parts();
-  } else {
-    tiling.block_dim = -1;
+
+  // Blocks are always staged, which pays only where a tile would otherwise be very small. It never
+  // pays for rows that lie in order.
+  const int64_t blocks = fitting / (rows ? count : ceil_div(count, lanes) * lanes);
+  if (tiling.line_dim == last && last > 0 && blocks >= kMinBlocks && (!rows || inner > 1)) {
+    tiling.block_dim = last - 1;
+    tiling.blocks = Split(sizes[last - 1], blocks, 1);
+    tiling.tiles = tiling.tiles / sizes[last - 1] * tiling.blocks.parts();
   }
   return tiling;
 }

@@ -33,14 +33,23 @@ class Split {
 // for several consecutive indices of `block_dim`. Long lines are cut into chunks.
 struct Tiling {
   bool rows;  // A vector holds elements of one line. Otherwise it holds one element of many lines.
+
+  bool is_short;  // See RowSweep.
   int64_t line_dim, block_dim;
   Split lines, blocks, chunks;
   int64_t tiles;
 };
 
-// The shape's length and inner size alone decide the order of additions, so results depend neither
-// on the number of lines or threads nor on the layout of `source`, the operand that is read.
-Tiling choose_tiling(const Shape& shape, const Operand& source, int64_t lanes,
+// What a kernel asks of its tiles.
+struct Work {
+  int64_t buffers;        // Of scratch.
+  bool is_light = false;  // It has no exponential to hide a transpose or a wait for memory behind.
+};
+
+// The work, the length and inner size alone decide the order of additions, so results depend
+// neither on the number of lines or threads nor on the layout of `source`, the operand that is
+// read.
+Tiling choose_tiling(const Shape& shape, const Operand& source, Work work, int64_t lanes,
                      int64_t element_bytes);
 
 }  // namespace softmax_ext::cpu::CPU_CAPABILITY

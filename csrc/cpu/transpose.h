@@ -23,8 +23,7 @@ SOFTMAX_EXT_INLINE inline Vec<C> zip(Vec<C> a, Vec<C> b) {
     const int i = lane % kBlock<C>, group = i / Group;
     return lane - i + Half * kBlock<C> / 2 + group / 2 * Group + i % Group + group % 2 * kLanes<C>;
   };
-  return cast_bits<Vec<C>>(
-      shuffle<kLanes<C>>(cast_bits<Native<C>>(a), cast_bits<Native<C>>(b), pick));
+  return pick_lanes(a, b, pick);
 }
 
 template <class C>
@@ -35,6 +34,25 @@ SOFTMAX_EXT_INLINE inline Square<C> transpose_blocks(const Square<C>& v) {
     const Vec<C> a = zip<1, 0>(v[0], v[1]), b = zip<1, 1>(v[0], v[1]);
     const Vec<C> c = zip<1, 0>(v[2], v[3]), d = zip<1, 1>(v[2], v[3]);
     return {zip<2, 0>(a, c), zip<2, 1>(a, c), zip<2, 0>(b, d), zip<2, 1>(b, d)};
+  }
+}
+
+// results[i] is the fold of the lanes of vectors[i]. Together they take fewer shuffles than apart.
+template <class C, class Fold>
+SOFTMAX_EXT_INLINE inline void fold_each(C* results, const std::array<Vec<C>, 4>& vectors,
+                                         const Fold& fold) {
+  const auto pair = [&](int i) SOFTMAX_EXT_INLINE {
+    return fold(zip<1, 0>(vectors[i], vectors[i + 1]), zip<1, 1>(vectors[i], vectors[i + 1]));
+  };
+  const auto finish = [&](C* target, Vec<C> blocks) SOFTMAX_EXT_INLINE {
+    const Native<C> folded = fold_lanes<kBlock<C>>(blocks, fold);
+    std::memcpy(target, &folded, kBlock<C> * sizeof(C));
+  };
+  const Vec<C> low = pair(0), high = pair(2);
+  if constexpr (kBlock<C> == 2) {
+    finish(results, low), finish(results + 2, high);
+  } else {
+    finish(results, fold(zip<2, 0>(low, high), zip<2, 1>(low, high)));
   }
 }
 

@@ -8,25 +8,22 @@
 //   finish(tile, scratch, held, stats)  writes the result
 #pragma once
 
-#include <vector>
+#include <memory>
 
+#include "partials.h"
 #include "threads.h"
 #include "tile.h"
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
 
-// Sums over chunks are few enough to take in a type wider than the compute type.
-template <class C>
-using Wide = std::conditional_t<sizeof(C) == 4, double, long double>;
-
 // body(i, scratch) for each i below `count`, where each i stands for about `elements` elements.
 template <class C, class Body>
 void in_parallel(int64_t count, int64_t elements, int64_t buffers, int64_t buffer_size,
-                 const Body& body) {
+                 const Body& body, bool backwards = false) {
   parallel_for(count, ceil_div(kThreadGrain, elements), [&](int64_t begin, int64_t end) {
     const FlushSubnormals mode;
     Scratch<C> scratch(buffers, buffer_size);
-    for (int64_t i = begin; i < end; ++i) body(i, scratch);
+    for (int64_t i = begin; i < end; ++i) body(backwards ? begin + end - 1 - i : i, scratch);
   });
 }
 
@@ -62,47 +59,32 @@ void each_tile(const Shape& shape, const Tiling& tiling, int64_t buffers, const 
   }
 }
 
-// body(tile, scratch) for tiles of whole lines that cover the shape, with `buffers` in the scratch.
+// body(tile, scratch) for tiles of whole lines that cover the shape.
 template <class C, class Body>
-void traverse(const Shape& shape, const Operand& source, int64_t buffers, const Body& body) {
-  const Tiling tiling = choose_tiling(shape, source, kLanes<C>, sizeof(C));
+void traverse(const Shape& shape, const Operand& source, Work work, const Body& body) {
+  const Tiling tiling = choose_tiling(shape, source, work, kLanes<C>, sizeof(C));
   if (tiling.rows) {
-    each_tile<C, true>(shape, tiling, buffers, body);
+    each_tile<C, true>(shape, tiling, work.buffers, body);
   } else {
-    each_tile<C, false>(shape, tiling, buffers, body);
+    each_tile<C, false>(shape, tiling, work.buffers, body);
   }
 }
 
 // body(chunk, scratch) for each chunk of a tile. Long lines get scratch of their own, with
 // `buffers`.
 template <class Tile, class C, class Body>
-void each_chunk(const Tile& tile, Scratch<C>& scratch, int64_t buffers, const Body& body) {
+void each_chunk(const Tile& tile, Scratch<C>& scratch, int64_t buffers, const Body& body,
+                bool backwards = false) {
   const Split& chunks = tile.tiling.chunks;
   if (chunks.parts() == 1) return body(tile, scratch);
   const Tile largest = tile.elements(0, chunks.largest());
-  in_parallel<C>(chunks.parts(), largest.slots() * largest.length, buffers, largest.buffer_size(),
-                 [&](int64_t part, Scratch<C>& own) {
-                   body(tile.elements(chunks.begin(part), chunks.size(part)), own);
-                 });
+  in_parallel<C>(
+      chunks.parts(), largest.slots() * largest.length, buffers, largest.buffer_size(),
+      [&](int64_t part, Scratch<C>& own) {
+        body(tile.elements(chunks.begin(part), chunks.size(part)), own);
+      },
+      backwards);
 }
-
-// The statistics of one line's chunks: partials(chunk, statistic).
-template <class C>
-struct Partials {
-  C* data;
-  int64_t chunks, statistics, slots;
-
-  C& operator()(int64_t chunk, int64_t statistic) const {
-    return data[(chunk * statistics + statistic) * slots];
-  }
-
-  // Gives every chunk the sum of a statistic over all of them.
-  void share_sum(int64_t statistic) const {
-    Wide<C> sum = 0;
-    for (int64_t chunk = 0; chunk < chunks; ++chunk) sum += (*this)(chunk, statistic);
-    for (int64_t chunk = 0; chunk < chunks; ++chunk) (*this)(chunk, statistic) = sum;
-  }
-};
 
 // The statistics of a tile's long lines, found chunk by chunk and then merged.
 template <class Tile, class Kernel, class C = typename Tile::C>
@@ -111,14 +93,17 @@ class ChunkStatistics {
   using Stats = typename Kernel::Stats;
 
   ChunkStatistics(const Tile& tile, Scratch<C>& scratch, const Kernel& kernel)
-      : chunks_(tile.tiling.chunks), slots_(tile.slots()), all_(chunks_.parts() * kCount * slots_) {
+      : chunks_(tile.tiling.chunks),
+        slots_(tile.slots()),
+        all_(new C[chunks_.parts() * kCount * slots_]) {
     each_chunk(tile, scratch, Kernel::kBuffers, [&](const Tile& chunk, Scratch<C>& scratch) {
       Stats stats;
       kernel.reduce(chunk, scratch, stats);
       for (int64_t i = 0; i < kCount; ++i) std::copy_n(stats[i], slots_, of(chunk) + i * slots_);
     });
-    for (int64_t slot = 0; slot < slots_; ++slot) {
-      kernel.merge(Partials<C>{&all_[slot], chunks_.parts(), kCount, slots_});
+    for (int64_t slot = 0; slot < slots_; slot += kLanes<C>) {
+      kernel.merge(Partials<C>{&all_[slot], chunks_.parts(), kCount, slots_,
+                               std::min(kLanes<C>, slots_ - slot)});
     }
   }
 
@@ -132,7 +117,7 @@ class ChunkStatistics {
 
   const Split& chunks_;
   int64_t slots_;
-  std::vector<C> all_;
+  std::unique_ptr<C[]> all_;
 };
 
 // Finds the statistics of a tile's lines, however long.
@@ -155,11 +140,15 @@ void normalise(const Tile& tile, Scratch<typename Tile::C>& scratch, const Kerne
     return;
   }
   ChunkStatistics merged(tile, scratch, kernel);
-  each_chunk(tile, scratch, Kernel::kBuffers, [&](const Tile& chunk, auto& scratch) {
-    typename Kernel::Stats stats;
-    merged.recall(chunk, stats);
-    kernel.finish(chunk, scratch, kernel.reload(chunk, scratch), stats);
-  });
+  // Backwards, since the last chunks are the ones still in cache.
+  each_chunk(
+      tile, scratch, Kernel::kBuffers,
+      [&](const Tile& chunk, auto& scratch) {
+        typename Kernel::Stats stats;
+        merged.recall(chunk, stats);
+        kernel.finish(chunk, scratch, kernel.reload(chunk, scratch), stats);
+      },
+      /*backwards=*/true);
 }
 
 }  // namespace softmax_ext::cpu::CPU_CAPABILITY

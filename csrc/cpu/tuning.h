@@ -7,29 +7,55 @@ namespace softmax_ext::cpu {
 
 inline constexpr int64_t kCacheLineBytes = 64;
 
-// A tile's input, its output and the prefetched next input share a 32 KB L1 cache.
-inline constexpr int64_t kTileBytes = 8 << 10;
+// How many lines of memory a power of two apart can stay in the L1 cache together.
+inline constexpr int64_t kCacheWays = 8;
 
-// Bounds a tile's statistics, which live on the stack. It also gives columns runs of 1 KB.
-inline constexpr int64_t kMaxTileLines = 256;
+// ---- Tiles.
 
-// Below this many vectors a row, transposing costs less than two reductions across lanes.
-inline constexpr int64_t kNarrowRowVectors = 3;
+// A tile's input and output share a 32 KB L1 cache with the start of the next input.
+inline constexpr int64_t kTileBytes = 12 << 10;
 
-// Longer rows go in chunks, each of which stays in L1 between its maximum and its exponentials.
-inline constexpr int64_t kRowChunkBytes = 16 << 10;
+// These bound a tile's statistics, which live on the stack. A row's are a whole vector at first.
+inline constexpr int64_t kMaxTileLines = 1024;
+inline constexpr int64_t kMaxTileRows = 128;
 
-// Longer columns go in chunks, so that a tile of kColumnRunBytes a step stays in a 512 KB L2.
-inline constexpr int64_t kColumnChunkLength = 1024;
+// Rows of up to this many half vectors leave so many lanes empty that transposing them is cheaper.
+inline constexpr int64_t kNarrowRowHalfVectors = 3;
 
-// Strided memory is read in runs of at least this size, which the hardware fetches together.
-inline constexpr int64_t kColumnRunBytes = 256;
+// Columns are read in runs long enough for the hardware to stream. With no exponentials to keep in
+// cache, the runs can be a whole page.
+inline constexpr int64_t kColumnRunBytes = 512;
+inline constexpr int64_t kLightColumnRunBytes = 4096;
+
+// Staging several blocks of lines together pays once this many fit in a tile.
+inline constexpr int64_t kMinBlocks = 4;
+
+// ---- Chunks.
+
+// Longer lines go in chunks, each of which stays in L1 between its peak and its exponentials.
+inline constexpr int64_t kChunkBytes = 16 << 10;
+
+// Columns up to this length go whole, since their tile stays in the L2 cache.
+inline constexpr int64_t kWholeColumnLength = 256;
+
+// Shorter chunks of columns would spend too much on their statistics.
+inline constexpr int64_t kMinColumnChunkLength = 32;
 
 // Exponentials that cannot wait in the output wait in scratch up to this size, or are redone.
 inline constexpr int64_t kMaxKeptBytes = 2 << 20;
 
-// Scratch up to this size is on the stack, which spares small calls an allocation.
-inline constexpr int64_t kStackScratchBytes = 40 << 10;
+// ---- Loops.
+
+// Vectors in flight at once, which hides the latency of the exponential's chain.
+inline constexpr int64_t kUnroll = 4;
+
+// Rows of up to this many vectors do not repay unrolling. Their sums err by at most 16 eps.
+inline constexpr int64_t kShortRowVectors = 32;
+
+// Additions into one accumulator before it joins the total, which bounds the rounding error.
+inline constexpr int64_t kSumBlock = 16;
+
+// ---- Threads and memory.
 
 // Fewer elements than this do not repay waking a thread.
 inline constexpr int64_t kThreadGrain = 16 << 10;
@@ -37,10 +63,7 @@ inline constexpr int64_t kThreadGrain = 16 << 10;
 // With more tiles a thread than this, an uneven share costs less than splitting each tile.
 inline constexpr int64_t kTilesPerThread = 4;
 
-// Vectors in flight at once, which hides the latency of the exponential's chain.
-inline constexpr int64_t kUnroll = 4;
-
-// Additions into one accumulator before it joins the total, which bounds the rounding error.
-inline constexpr int64_t kSumBlock = 16;
+// Scratch up to this size is on the stack, which spares small calls an allocation.
+inline constexpr int64_t kStackScratchBytes = 40 << 10;
 
 }  // namespace softmax_ext::cpu

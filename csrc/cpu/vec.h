@@ -5,6 +5,7 @@
 #include <ATen/cpu/vec/vec.h>
 #include <c10/core/ScalarType.h>
 
+#include <array>
 #include <bit>
 #include <cstring>
 #include <limits>
@@ -30,6 +31,7 @@ inline constexpr C kInfinity = std::numeric_limits<C>::infinity();
 template <class T, int N>
 struct NativeOf {
   typedef T type __attribute__((vector_size(N * sizeof(T))));
+  typedef T unaligned __attribute__((vector_size(N * sizeof(T)), aligned(sizeof(T))));
 };
 template <class T, int N = kLanes<T>>
 using Native = typename NativeOf<T, N>::type;
@@ -76,15 +78,20 @@ SOFTMAX_EXT_INLINE inline auto shuffle(V a, V b, Pick) {
   }(std::make_integer_sequence<int, N>());
 }
 
-// Folds the lanes of a vector into one number.
-template <class C, class Fold, int Distance = kLanes<C> / 2>
-SOFTMAX_EXT_INLINE inline C fold_lanes(Vec<C> vector, const Fold& fold) {
-  const auto lanes = cast_bits<Native<C>>(vector);
-  if constexpr (Distance == 0) {
-    return lanes[0];
+template <class C, class Pick>
+SOFTMAX_EXT_INLINE inline Vec<C> pick_lanes(Vec<C> a, Vec<C> b, Pick pick) {
+  return cast_bits<Vec<C>>(
+      shuffle<kLanes<C>>(cast_bits<Native<C>>(a), cast_bits<Native<C>>(b), pick));
+}
+
+// Folds a vector's groups of `Group` lanes together, and leaves the result in every group.
+template <int Group, class C, class Fold, int Distance = kLanes<C> / 2>
+SOFTMAX_EXT_INLINE inline Native<C> fold_lanes(Vec<C> vector, const Fold& fold) {
+  if constexpr (Distance < Group) {
+    return cast_bits<Native<C>>(vector);
   } else {
-    const auto partners = shuffle<kLanes<C>>(lanes, lanes, [](int i) { return i ^ Distance; });
-    return fold_lanes<C, Fold, Distance / 2>(fold(vector, cast_bits<Vec<C>>(partners)), fold);
+    const auto partners = pick_lanes(vector, vector, [](int i) { return i ^ Distance; });
+    return fold_lanes<Group, C, Fold, Distance / 2>(fold(vector, partners), fold);
   }
 }
 
@@ -113,13 +120,16 @@ SOFTMAX_EXT_INLINE inline Vec<C> load(const T* source) {
   }
 }
 
+// Vec::store may alias anything, so a loop that used it would reload its pointers at every step.
 template <class C, class T>
 SOFTMAX_EXT_INLINE inline void store(T* target, Vec<C> vector) {
   if constexpr (std::is_same_v<C, T>) {
-    vector.store(target);
+    *reinterpret_cast<typename NativeOf<C, kLanes<C>>::unaligned*>(target) =
+        cast_bits<Native<C>>(vector);
   } else if constexpr (std::is_same_v<C, float> && sizeof(T) == 2) {
-    const auto narrow = at::vec::convert<T>(vector);
-    std::memcpy(static_cast<void*>(target), &narrow, kLanes<C> * sizeof(T));
+    using Halves = Native<uint16_t, kLanes<C>>;
+    *reinterpret_cast<typename NativeOf<uint16_t, kLanes<C>>::unaligned*>(target) =
+        cast_bits<std::array<Halves, 2>>(at::vec::convert<T>(vector))[0];
   } else {
     const auto lanes = cast_bits<Native<C>>(vector);
     for (int lane = 0; lane < kLanes<C>; ++lane) target[lane] = static_cast<T>(lanes[lane]);
