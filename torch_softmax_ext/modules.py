@@ -1,7 +1,7 @@
 """The functions as ``nn.Module``s."""
 
 import inspect
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -55,6 +55,13 @@ class _Normalisation(_Options):
         super().__init__()
         self._keep(dim=dim, dtype=dtype, scale=scale, mask=mask, is_causal=is_causal)
         self._keep(safe=safe, memory_format=memory_format)
+
+    # torch.save cannot pickle a memory format, so its name is stored.
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"memory_format": str(self.memory_format).split(".")[-1]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"memory_format": getattr(torch, state["memory_format"])})
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         """A ``mask`` given here takes the place of the module's own."""
