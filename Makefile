@@ -1,0 +1,61 @@
+PYTHON ?= python3
+VENV ?= .venv
+# What pip installs into a new environment, such as torch==2.11.0.
+TORCH ?= torch
+# Passed on to pytest, the benchmark or the GPU check.
+ARGS ?=
+OUT ?= results
+
+BIN := $(abspath $(VENV))/bin
+CXX_SOURCES := $(wildcard csrc/*.h csrc/*.cpp csrc/cpu/*)
+NATIVE_CHECKS := sanitize neon no-avx avx512-emulated
+
+.PHONY: demo test test-torch-releases lint bench gpu-check clean $(NATIVE_CHECKS)
+
+demo: $(VENV)/.built
+	$(BIN)/python -m torch_softmax_ext
+
+test: $(VENV)/.built $(VENV)/.with-test
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+# Each release gets a copy of the tree, since the library is built in place.
+test-torch-releases:
+	set -e; for torch in 'torch==2.11.*' torch; do \
+	  rm -rf build/release; mkdir -p build/release; \
+	  git ls-files | tar -cT - | tar -xC build/release; \
+	  $(MAKE) -C build/release test VENV=.venv TORCH="$$torch"; \
+	done
+
+lint: $(VENV)/.with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES) $(wildcard tests/native/*.h tests/native/*.cpp)
+
+bench: $(VENV)/.built $(VENV)/.with-bench
+	$(BIN)/python -m benchmarks $(or $(ARGS),mixed)
+
+# Uses the Python that is there and installs nothing, so it needs no network.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check --out $(OUT) $(ARGS)
+
+$(NATIVE_CHECKS): $(VENV)/.torch
+	$(MAKE) -C tests/native $@ PYTHON=$(BIN)/python
+
+clean:
+	rm -rf build $(VENV) *.egg-info torch_softmax_ext/_C.*.so torch_softmax_ext/_C.torch-version
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet '$(TORCH)' numpy
+	touch $@
+
+$(VENV)/.built: $(VENV)/.torch setup.py pyproject.toml $(CXX_SOURCES)
+	@echo "Compiling, which takes a few minutes."
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+# The package is installed by now, so this adds only what the extra lists.
+$(VENV)/.with-%: pyproject.toml | $(VENV)/.built
+	$(BIN)/python -m pip install --quiet 'torch_softmax_ext[$*]'
+	touch $@
