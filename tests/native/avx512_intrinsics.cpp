@@ -1,0 +1,42 @@
+// The AVX-512 instructions that clang does not express in portable IR, lane by lane. The Makefile
+// renames llvm.x86.avx512.NAME to emulated.NAME, so one that is missing here fails to link.
+#include <immintrin.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#define EMULATES(name) asm("emulated." name)
+
+using Floats = float __attribute__((vector_size(64)));
+using Doubles = double __attribute__((vector_size(64)));
+using Words = uint32_t __attribute__((vector_size(64)));
+using Halves = uint16_t __attribute__((vector_size(32)));
+
+Floats larger(Floats a, Floats b, int rounding) EMULATES("max.ps.512");
+Doubles larger(Doubles a, Doubles b, int rounding) EMULATES("max.pd.512");
+Words shift_left(Words a, uint32_t bits) EMULATES("pslli.d.512");
+Words shift_right(Words a, uint32_t bits) EMULATES("psrli.d.512");
+Halves saturate(Words a, Halves others, uint16_t mask) EMULATES("mask.pmovus.dw.512");
+Halves to_half(Floats a, int rounding, Halves others, uint16_t mask) EMULATES("mask.vcvtps2ph.512");
+
+// As in hardware, a NaN on either side gives `b`.
+Floats larger(Floats a, Floats b, int) { return a > b ? a : b; }
+Doubles larger(Doubles a, Doubles b, int) { return a > b ? a : b; }
+
+Words shift_left(Words a, uint32_t bits) { return bits < 32 ? a << bits : Words{}; }
+Words shift_right(Words a, uint32_t bits) { return bits < 32 ? a >> bits : Words{}; }
+
+Halves saturate(Words a, Halves others, uint16_t mask) {
+  for (int i = 0; i < 16; ++i) {
+    if (mask >> i & 1) others[i] = std::min<uint32_t>(a[i], UINT16_MAX);
+  }
+  return others;
+}
+
+Halves to_half(Floats a, int rounding, Halves others, uint16_t mask) {
+  if ((rounding & ~_MM_FROUND_NO_EXC) != _MM_FROUND_TO_NEAREST_INT) __builtin_trap();
+  for (int i = 0; i < 16; ++i) {
+    if (mask >> i & 1) others[i] = _cvtss_sh(a[i], _MM_FROUND_TO_NEAREST_INT);
+  }
+  return others;
+}
