@@ -48,7 +48,7 @@ def load_labels(
     DTYPE: tl.constexpr,
 ) -> Labels:
     kept = rows.exists
-    column = -1
+    column = tl.full(rows.exists.shape, -1, tl.int32)
     label_weight = tl.full(rows.exists.shape, 1, DTYPE)
     if target.dtype.element_ty == tl.int64:
         label = tl.load(target + rows.number, rows.exists)

@@ -101,8 +101,10 @@ def choose(
     if looped:
         across = line
         along = tuning.step // registers // across
-        if inner == 1 and twice:  # in a loop, 16-bit values stay packed two to a register
-            along = tuning.row_step // max(1, registers * min(work.itemsize, 4) // 4)
+        if inner == 1 and twice:
+            # In a loop, a pair of 16-bit values that were loaded as vectors shares one register.
+            packed = registers == 2 and work.itemsize == 2 and work.aligned
+            along = tuning.row_step // (1 if packed else registers)
     else:
         across = min(ceil_power(inner), max(tile // along, line), resident // along)
     stacked = 1 if looped else max(1, tile // (along * across))

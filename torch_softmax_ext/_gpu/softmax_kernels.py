@@ -67,7 +67,7 @@ def summarize_gradient(job: Job, values: tl.tuple) -> tl.tuple:
     """The sum that the gradient needs and, if safe, how many entries have a probability."""
     y, grad, visible, valid = values
     # A hidden entry's gradient still enters log-softmax's sum, as it does after masked_fill.
-    parts = (tl.where(valid, grad, 0) if job.log else tl.where(visible, grad * y, 0),)
+    parts: tl.tuple = (tl.where(valid, grad, 0) if job.log else tl.where(visible, grad * y, 0),)
     if job.safe:
         parts += ((visible & (y != (-float("inf") if job.log else 0))).to(y.dtype),)
     return fold_sums(job, parts)

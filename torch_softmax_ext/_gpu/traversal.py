@@ -47,7 +47,7 @@ def traverse(
         tile = tile_at(rows, 0, TILING)
         values = load(job, tile, "")
 
-    summary = ()
+    summary: tl.tuple = ()
     if summarize is not None:
         summary = summarize(job, load(job, empty_tile(rows), "") if TILING.looped else values)
         if FINAL and TILING.splits > 1:
@@ -79,7 +79,7 @@ def side_by_side(a: tl.tuple, b: tl.tuple) -> tl.tuple:
     """Two summaries along a new last axis, in the dtype of the first."""
     # Not tl.join: Triton 3.6 spreads its layout to the tile, which every thread then holds whole.
     first = tl.arange(0, 2)[None, None, :] == 0
-    pairs = ()
+    pairs: tl.tuple = ()
     for k in tl.static_range(len(a)):
         pairs += (tl.where(first, a[k][:, :, None], b[k].to(a[k].dtype)[:, :, None]),)
     return pairs
@@ -100,7 +100,7 @@ def load_partials(
 ) -> tl.tuple:
     """Every split's summary, side by side."""
     splits = tl.arange(0, TILING.splits)[None, None, :]
-    summaries = ()
+    summaries: tl.tuple = ()
     for k in tl.static_range(PARTS):
         offsets = (rows.number * SUMMARY_SIZE + k) * TILING.splits + splits
         summaries += (tl.load(partials + offsets, rows.exists),)
