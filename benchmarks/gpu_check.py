@@ -33,11 +33,11 @@ class Step(NamedTuple):
 BUILD = Step("build", ["setup.py", "build_ext", "--inplace"], 0)
 
 
-def test_steps(rehearse: bool) -> list[Step]:
+def steps_that_test(rehearse: bool) -> list[Step]:
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     if rehearse:
         return [Step("tests", [*pytest, "tests/gpu", "-k", "named_shape or test_cuda"], 4)]
-    pytest += ["--backend", "cuda"]
+    pytest += ["--backend", "cuda", "--continue-on-collection-errors"]
     workers = ["-n", str(min(TEST_PROCESSES, os.cpu_count() or 1))] if find_spec("xdist") else []
     # Every test that takes a device has "cuda" in its name. The rest have run on the CPU.
     chosen = "cuda or test_traversals"
@@ -51,7 +51,7 @@ def value_tests() -> list[str]:
     return sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("tests/test_*.py"))
 
 
-def benchmark_steps(rehearse: bool, scratch: Path) -> list[Step]:
+def steps_that_time(rehearse: bool, scratch: Path) -> list[Step]:
     """Inductor compiles for seconds a case, so only the first has every peer."""
     eager = ["--peers", "torch", "liger", "quack"]
     suites = {
@@ -124,7 +124,8 @@ def main(argv: Sequence[str]) -> int:
     deadline = time.monotonic() + arguments.seconds
     out, rehearse = arguments.out.resolve(), arguments.rehearse
     out.mkdir(parents=True, exist_ok=True)
-    environment = os.environ | {"PYTHONUNBUFFERED": "1"}
+    # Few threads each, as the tests' processes all compute their references on the CPU.
+    environment = os.environ | {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "2"}
     if rehearse:
         environment |= {"SOFTMAX_EXT_INTERPRET": "1", "TRITON_INTERPRET": "1"}
     log = out / "log.txt"
@@ -133,7 +134,7 @@ def main(argv: Sequence[str]) -> int:
     summary: dict[str, Any] = {"rehearsal": rehearse, "steps": {}, "results": {}}
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        steps = test_steps(rehearse) + benchmark_steps(rehearse, scratch)
+        steps = steps_that_test(rehearse) + steps_that_time(rehearse, scratch)
         if arguments.sweep:
             sweep = ["-m", "benchmarks.gpu_sweep", "--json", str(scratch / "sweep.json")]
             steps = [Step("sweep", sweep + ["--rehearse"] * rehearse, 15)]

@@ -28,7 +28,7 @@ def inputs(shape, device="cuda"):
 
 @pytest.mark.parametrize(
     "shape",
-    [(20000, 7), (3000, 197), (300, 32001), (300, 50257), (3, 2**20 + 1), (40, 9000, 64)],
+    [(20000, 7), (3000, 197), (140, 16001), (140, 50257), (3, 2**20 + 1), (270, 1100, 24)],
     ids=str,
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
