@@ -88,12 +88,14 @@ def test_memory_stays_flat_over_a_million_calls():
     target = class_targets(input)
 
     def resident_bytes_after(rounds):  # of five calls
-        for _ in range(rounds):
+        for index in range(rounds):
             output = ext.softmax(input, (0, 1), scale=0.3, mask=mask) + ext.log_softmax(input, 0)
             ext.cross_entropy(output, target, reduction="sum").backward()
             torch.ops.softmax_ext.softmax(input.detach(), -1)
-            with pytest.raises(IndexError):
-                ext.softmax(input, 2)
+            ext.softmax(input.detach())
+            if index % 20 == 0:  # an exception costs as much as many calls
+                with pytest.raises(IndexError):
+                    ext.softmax(input, 2)
         gc.collect()
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
