@@ -194,5 +194,5 @@ def test_each_rewrite_is_logged_at_debug_level(caplog):
         Rewritten(function)(logits(2, 3), torch.randn(3), torch.tensor([0, 1]))
     records = [record for record in caplog.records if record.name.startswith("torch_softmax_ext")]
     assert {record.levelno for record in records} == {logging.DEBUG}
-    for rewrite in ("(scale)", "(added_mask)", "over dims (1,)", "cross_entropy"):
-        assert any(rewrite in record.getMessage() for record in records)
+    for words in ("(scale)", "(added_mask)", "over dims (1,)", "cross_entropy"):
+        assert any(words in record.getMessage() for record in records)
