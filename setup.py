@@ -14,7 +14,7 @@ from setuptools.command.build_ext import build_ext
 SUPPORTED_TORCH = "torch>=2.11"
 
 # No product is fused unasked: x * scale - peak must round twice.
-FLAGS = ["-std=c++20", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-Wno-psabi"]
+FLAGS = ["-std=c++20", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-fno-plt", "-Wno-psabi"]
 
 # csrc/cpu is compiled once for each of these. The baseline is linked first, so that the linker
 # keeps its copy of any inline function that the builds share.
@@ -49,9 +49,18 @@ class BuildExtension(build_ext):
         # No OpenMP library is linked, so the calls resolve to the one that torch has loaded.
         common = [*FLAGS, "-isystem", str(torch / "include"), *([] if is_clang else ["-fopenmp"])]
 
+        # gcc interleaves independent exponentials only when asked to.
+        schedule = [] if is_clang else ["-fschedule-insns", "-fsched-pressure"]
+
         jobs = [(source, "ops", ["-O2"]) for source in sorted(Path("csrc").glob("*.cpp"))]
         for name, flags in CAPABILITIES.items():
-            kernel_flags = ["-O3", f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}", *flags]
+            kernel_flags = [
+                "-O3",
+                *schedule,
+                f"-DCPU_CAPABILITY={name}",
+                f"-DCPU_CAPABILITY_{name}",
+                *flags,
+            ]
             jobs += [
                 (source, name, kernel_flags) for source in sorted(Path("csrc/cpu").glob("*.cpp"))
             ]

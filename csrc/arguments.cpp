@@ -64,7 +64,8 @@ struct Check {
 
   DimSet dims(IntArrayRef dims, const Tensor& input) const {
     const int64_t rank = std::max<int64_t>(input.dim(), 1);
-    TORCH_CHECK_VALUE(rank <= 64, op, ": input has ", rank, " dims, but at most 64 are supported");
+    TORCH_CHECK_VALUE(rank <= kMaxDims, op, ": input has ", rank,
+                      " dims, but at most 64 are supported");
     TORCH_CHECK_VALUE(!dims.empty(), op, ": dim must name at least one dim");
     DimSet set = 0;
     for (const int64_t dim : dims) {
@@ -168,7 +169,7 @@ Loss check_loss(const Tensor& input, const Tensor& target, const optional<Tensor
   check.computes_in(dtype == input.scalar_type() ? "the input's dtype" : "dtype", dtype);
   TORCH_CHECK_TYPE(widens(input.scalar_type(), dtype), check.op, ": dtype ", name_of(dtype),
                    " does not hold the input's ", name_of(input.scalar_type()));
-  TORCH_CHECK_VALUE(input.dim() > 0 && input.dim() <= 64, check.op,
+  TORCH_CHECK_VALUE(input.dim() > 0 && input.dim() <= kMaxDims, check.op,
                     ": input must have 1 to 64 dims, not ", input.dim());
   TORCH_CHECK_VALUE(reduction >= 0 && reduction < at::Reduction::END, check.op,
                     ": reduction must be 0, 1 or 2, not ", reduction);

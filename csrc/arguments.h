@@ -26,6 +26,7 @@ inline Tensor readable_as(const Tensor& tensor, ScalarType dtype) {
 
 // A set of dims, one bit each.
 using DimSet = uint64_t;
+inline constexpr int64_t kMaxDims = 64;
 at::DimVector members(DimSet dims);
 
 // The options of one softmax, or of its backward pass.

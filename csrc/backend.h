@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "formulas.h"
 #include "lines.h"
 
 namespace softmax_ext {
@@ -23,6 +24,9 @@ class Backend {
   // A new contiguous tensor, or with `preserve` one in the dim order of `like`.
   virtual Tensor allocate(const Tensor& like, ScalarType dtype, bool preserve) const = 0;
 
+  // A new contiguous tensor on the device of `like`.
+  virtual Tensor allocate(const Tensor& like, IntArrayRef sizes, ScalarType dtype) const = 0;
+
   // Whether kernels can use this tensor where it lies.
   virtual bool can_read(const Lines& lines, const Tensor& tensor) const = 0;
   // The same for a loss's logits, whose targets are in index order.
@@ -36,6 +40,11 @@ class Backend {
 
   virtual void cross_entropy(const Lines& lines, const Tensor& losses, const Tensor& weights,
                              const LossTensors& tensors, const Loss& loss) const = 0;
+  // As formulas::reduce_losses.
+  virtual std::pair<Tensor, Tensor> reduce_losses(const Tensor& losses, const Tensor& weights,
+                                                  const Loss& loss) const {
+    return formulas::reduce_losses(losses, weights, loss);
+  }
   // `grad` has one element, or one a row.
   virtual void cross_entropy_backward(const Lines& lines, const Tensor& result, const Tensor& grad,
                                       const LossTensors& tensors, const Loss& loss) const = 0;

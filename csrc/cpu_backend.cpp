@@ -1,8 +1,11 @@
 // Hands tensors to the CPU kernels of the best instruction set.
+#include <ATen/Dispatch.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/Version.h>
 #include <ATen/ops/empty_like.h>
 #include <sys/mman.h>
+
+#include <numeric>
 
 #include "backend.h"
 
@@ -31,16 +34,18 @@ void run(const Call& call) {
   cpu::DEFAULT::run(call);
 }
 
-// Faulting a large result in 4 KB at a time takes several times longer than computing it.
-void advise_huge_pages([[maybe_unused]] const Tensor& tensor) {
+// Faulting a large result in 4 KB at a time takes several times longer than computing it, so
+// huge pages are asked for.
+Tensor advised(Tensor tensor) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
-  if (tensor.nbytes() < 2 * kHugePage) return;
+  if (tensor.nbytes() < 2 * kHugePage) return tensor;
   const auto start = reinterpret_cast<uintptr_t>(tensor.data_ptr());
   const uintptr_t first = (start + kHugePage - 1) & -kHugePage,
                   last = (start + tensor.nbytes()) & -kHugePage;
   madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
+  return tensor;
 }
 
 cpu::Loss describe(const Lines& lines, const LossTensors& tensors, const Loss& loss,
@@ -69,11 +74,12 @@ cpu::Loss describe(const Lines& lines, const LossTensors& tensors, const Loss& l
 
 class CpuBackend final : public Backend {
   Tensor allocate(const Tensor& like, ScalarType dtype, bool preserve) const override {
-    Tensor result = preserve && !like.is_contiguous()
-                        ? at::empty_like(like, dtype)
-                        : Tensor(at::detail::empty_cpu(like.sizes(), dtype));
-    advise_huge_pages(result);
-    return result;
+    return preserve && !like.is_contiguous() ? advised(at::empty_like(like, dtype))
+                                             : allocate(like, like.sizes(), dtype);
+  }
+
+  Tensor allocate(const Tensor&, IntArrayRef sizes, ScalarType dtype) const override {
+    return advised(at::detail::empty_cpu(sizes, dtype));
   }
 
   bool can_read(const Lines& lines, const Tensor& tensor) const override {
@@ -108,6 +114,31 @@ class CpuBackend final : public Backend {
     cpu::CrossEntropy call{{}, lines.line_operand(losses), lines.line_operand(weights)};
     call.loss = describe(lines, tensors, loss, call.losses, call.weights);
     run(call);
+  }
+
+  // For a few rows, calling three ATen ops costs more than the whole loss.
+  std::pair<Tensor, Tensor> reduce_losses(const Tensor& losses, const Tensor& weights,
+                                          const Loss& loss) const override {
+    constexpr int64_t kFewRows = 2048;
+    const int64_t rows = losses.numel();
+    if (rows > kFewRows || losses.scalar_type() != at::kFloat)
+      return Backend::reduce_losses(losses, weights, loss);
+    const auto sum = [&](const Tensor& values) {
+      return std::reduce(values.const_data_ptr<float>(), values.const_data_ptr<float>() + rows, 0.0,
+                         std::plus<double>());
+    };
+    const auto scalar = [&](double value, ScalarType dtype) {
+      Tensor result = allocate(losses, {}, dtype);
+      AT_DISPATCH_FLOATING_TYPES_AND2(at::kBFloat16, at::kHalf, dtype, "cross_entropy",
+                                      [&] { *result.mutable_data_ptr<scalar_t>() = value; });
+      return result;
+    };
+    const double divisor = sum(weights);
+    return {loss.reduction == at::Reduction::None
+                ? losses.to(loss.dtype)
+                : scalar(sum(losses) / (loss.reduction == at::Reduction::Mean ? divisor : 1),
+                         loss.dtype),
+            scalar(divisor, at::kFloat)};
   }
 
   void cross_entropy_backward(const Lines& lines, const Tensor& result, const Tensor& grad,

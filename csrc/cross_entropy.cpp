@@ -1,5 +1,5 @@
 // Cross-entropy below autograd: from checked arguments to a back end.
-#include <ATen/ops/empty.h>
+
 #include <ATen/ops/empty_like.h>
 #include <torch/library.h>
 
@@ -41,12 +41,16 @@ LossResults loss_forward(const Tensor& input, const Tensor& target, const option
                                dtype, std::move(first_class), std::move(classes));
   if constexpr (Means == By::kFormula) return formulas::loss_forward(loss);
 
-  const auto options = input.options().dtype(compute_type(dtype));
+  const auto allocate = [&](c10::SymIntArrayRef sizes) {
+    if (Means == By::kKernels)
+      return backend_for(input).allocate(input, C10_AS_INTARRAYREF_SLOW(sizes),
+                                         compute_type(dtype));
+    return input.new_empty_symint(sizes, compute_type(dtype));
+  };
   auto sizes = loss.row_sizes();
-  const Tensor losses = at::empty_symint(sizes, options),
-               weights = at::empty_symint(sizes, options);
+  const Tensor losses = allocate(sizes), weights = allocate(sizes);
   sizes.insert(sizes.begin(), 2);
-  const Tensor stats = at::empty_symint(sizes, options);
+  const Tensor stats = allocate(sizes);
   if constexpr (Means == By::kKernels) {
     if (input.numel() > 0) {
       route(loss, stats,
@@ -59,7 +63,9 @@ LossResults loss_forward(const Tensor& input, const Tensor& target, const option
       for (const Tensor& nothing : {losses, weights, stats}) nothing.zero_();
     }
   }
-  auto [result, divisor] = formulas::reduce_losses(losses, weights, loss);
+  auto [result, divisor] = Means == By::kKernels
+                               ? backend_for(input).reduce_losses(losses, weights, loss)
+                               : formulas::reduce_losses(losses, weights, loss);
   return {std::move(result), stats, std::move(divisor)};
 }
 

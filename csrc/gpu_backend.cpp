@@ -71,6 +71,10 @@ class GpuBackend final : public Backend {
                           preserve ? MemoryFormat::Preserve : MemoryFormat::Contiguous);
   }
 
+  Tensor allocate(const Tensor& like, IntArrayRef sizes, ScalarType dtype) const override {
+    return like.new_empty(sizes, dtype);
+  }
+
   bool can_read(const Lines& lines, const Tensor& tensor) const override {
     return lines.is_dense(tensor);
   }

@@ -35,23 +35,28 @@ bool Lines::is_dense(const Tensor& tensor) const {
          std::ranges::all_of(reduced_, has_lead_stride);
 }
 
-Tensor Lines::moved_last(ScalarType dtype) const {
+Tensor Lines::regrouped(ScalarType dtype) const {
   at::DimVector order;
   for (int64_t dim = 0; dim < lead_.dim(); ++dim) {
     if (lead_.size(dim) == 1) order.push_back(dim);
   }
-  order.append(kept_);
+  // The dims that were faster than all the reduced ones stay so, which keeps both copies in long
+  // runs.
+  const auto faster = std::ranges::find_if(
+      kept_, [&](int64_t dim) { return lead_.stride(dim) < lead_.stride(reduced_.back()); });
+  order.append(kept_.begin(), faster);
   order.append(reduced_);
+  order.append(faster, kept_.end());
   return at::empty_permuted(lead_.sizes(), order, lead_.options().dtype(dtype));
 }
 
 cpu::Operand Lines::operand(const Tensor& tensor) const {
   // Asking for a mutable pointer would make a lazily cloned input copy itself.
-  cpu::Operand operand{const_cast<void*>(tensor.const_data_ptr()), tensor.scalar_type(),
-                       cpu::Dims(lead_.dim() - tensor.dim()), 1};
+  cpu::Operand operand{const_cast<void*>(tensor.const_data_ptr()), tensor.scalar_type(), {}, 1};
   const IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
-  for (size_t dim = 0; dim < sizes.size(); ++dim)
-    operand.strides.push_back(sizes[dim] == 1 ? 0 : strides[dim]);
+  for (int64_t dim = std::ssize(sizes) - lead_.dim(); dim < std::ssize(sizes); ++dim) {
+    operand.strides.push_back(dim < 0 || sizes[dim] == 1 ? 0 : strides[dim]);
+  }
   return operand;
 }
 
@@ -88,9 +93,11 @@ cpu::Shape Lines::arrange(std::initializer_list<cpu::Operand*> operands) const {
   for (cpu::Operand* operand : operands) {
     if (!operand) continue;
     if (!reduced_.empty()) operand->step = operand->strides[reduced_.back()];
-    cpu::Dims strides(shape.sizes.size());
-    for (size_t i = 0; i < fastest.size(); ++i) strides[i] = operand->strides[fastest[i]];
-    operand->strides = std::move(strides);
+    int64_t merged[kMaxDims];
+    merged[0] = 0;
+    for (size_t i = 0; i < fastest.size(); ++i) merged[i] = operand->strides[fastest[i]];
+    operand->strides.clear();
+    for (size_t i = 0; i < shape.sizes.size(); ++i) operand->strides.push_back(merged[i]);
   }
   return shape;
 }

@@ -26,8 +26,9 @@ class Lines {
   // Whether the lines come in the order of their indices.
   bool are_in_order() const { return std::ranges::is_sorted(kept_); }
 
-  // A new tensor of the lead's shape with the reduced dims moved last in memory: the permute route.
-  Tensor moved_last(ScalarType dtype) const;
+  // A new tensor of the lead's shape with the reduced dims moved together in memory: the permute
+  // route.
+  Tensor regrouped(ScalarType dtype) const;
 
   // A tensor that broadcasts to the lead, or one with an element a line, in the lead's dims.
   cpu::Operand operand(const Tensor& tensor) const;

@@ -13,6 +13,9 @@
 namespace softmax_ext {
 namespace {
 
+// About a microsecond's work.
+constexpr int64_t kTinyElements = 2048;
+
 // Each parse() says whether the object is a plain value of the type.
 bool parse(PyObject* object, Tensor& value) {
   if (!THPVariable_CheckExact(object)) return false;
@@ -62,9 +65,10 @@ bool parse(PyObject* object, MemoryFormat& value) {
 }
 
 bool parse(PyObject* object, at::DimVector& dims) {
-  if (!PyTuple_CheckExact(object)) return parse(object, dims.emplace_back(0));
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(object); ++i) {
-    if (!parse(PyTuple_GET_ITEM(object, i), dims.emplace_back(0))) return false;
+  if (!PyTuple_CheckExact(object) && !PyList_CheckExact(object))
+    return parse(object, dims.emplace_back(0));
+  for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i) {
+    if (!parse(PySequence_Fast_GET_ITEM(object, i), dims.emplace_back(0))) return false;
   }
   return true;
 }
@@ -86,7 +90,10 @@ PyObject* enter(PyObject*, PyObject* const* objects, Py_ssize_t count) {
   if (!is_plain) Py_RETURN_NOTIMPLEMENTED;
   Tensor result;
   {
-    const pybind11::gil_scoped_release release;
+    // Handing over the GIL costs more than a tiny call holds it.
+    const Tensor& input = std::get<0>(arguments);
+    optional<pybind11::gil_scoped_release> release;
+    if (!input.is_cpu() || input.is_nested() || input.numel() > kTinyElements) release.emplace();
     result = std::apply([](const auto&... values) { return Op().call(values...); }, arguments);
   }
   return THPVariable_Wrap(std::move(result));

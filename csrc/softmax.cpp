@@ -2,7 +2,7 @@
 // routes.
 //   reshape  The reduced dims are innermost, so the rows kernel runs on the same memory.
 //   columns  They lie together further out, and are reduced where they lie.
-//   permute  For anything else, they are moved last and the result is moved back.
+//   permute  For anything else, they are moved together and the result is moved back.
 #include <ATen/ops/empty_like.h>
 #include <torch/library.h>
 
@@ -24,7 +24,7 @@ template <class Launch>
 void route(const Tensor& result, DimSet dims, const Launch& launch) {
   const Lines lines(result, dims);
   if (lines.can_walk(result)) return launch(backend_for(result), lines, result);
-  const Tensor moved = lines.moved_last(result.scalar_type());
+  const Tensor moved = lines.regrouped(result.scalar_type());
   launch(backend_for(result), Lines(moved, dims), moved);
   result.copy_(moved);
 }

@@ -1,6 +1,6 @@
 """A faster and more accurate softmax, log-softmax and cross-entropy for PyTorch."""
 
-from . import _library, _vmap  # noqa: F401  (these load and complete the ops)
+from . import _library, _shortcut, _vmap  # noqa: F401  (these load and complete the ops)
 from ._override import override
 from .functional import cross_entropy, log_softmax, softmax
 from .modules import CrossEntropyLoss, LogSoftmax, Softmax

@@ -20,19 +20,17 @@ struct LossStatistics {
     const auto logits = load_with_peaks(tile, input, scratch[kLogits], +stats[kPeak]);
     sum_all_but_peak(tile, logits, stats[kPeak], stats[kSum], tile.lookahead(input, 1));
     if (!targets.are_spread()) {
-      for (C* zeros : {stats[kMass], stats[kGaps]})
-        tile.derive(zeros, [](int64_t) { return Vec<C>(0); });
+      tile.fill(stats[kMass], 0), tile.fill(stats[kGaps], 0);
       return;
     }
-    targets.with_spread(tile, scratch, [&](const auto& spread) {
-      tile.sum(stats[kMass], spread);
-      tile.sum(stats[kGaps], [=, peaks = +stats[kPeak]](int64_t strand) SOFTMAX_EXT_INLINE {
-        return [x = logits(strand), peak = Tile::get(peaks, strand),
-                spread = spread(strand)](int64_t at) SOFTMAX_EXT_INLINE {
-          const Vec<C> mass = spread(at);
-          return (mass * (peak - x(at))) & (mass != Vec<C>(0));
-        };
-      });
+    const auto spread = targets.spread(tile, scratch);
+    tile.sum(stats[kMass], spread);
+    tile.sum(stats[kGaps], [=, peaks = +stats[kPeak]](int64_t strand) SOFTMAX_EXT_INLINE {
+      return [x = logits(strand), peak = Tile::get(peaks, strand),
+              spread = spread(strand)](int64_t at) SOFTMAX_EXT_INLINE {
+        const Vec<C> mass = spread(at);
+        return (mass * (peak - x(at))) & (mass != Vec<C>(0));
+      };
     });
   }
 
@@ -52,43 +50,35 @@ struct LossStatistics {
 template <class Tile, class C>
 void find_losses(const CrossEntropy& call, const Targets<C>& targets, const Tile& tile,
                  bool ignored, Scratch<C>& scratch) {
-  const Operand& input = call.loss.input;
   typename LossStatistics<Tile>::Stats stats;
-  if (!ignored) {
-    reduce(tile, scratch, LossStatistics<Tile>{input, targets}, stats);
-    tile.derive(stats[kSum],
-                [&](int64_t slot) { return log1p_nonnegative(load<C>(stats[kSum] + slot)); });
+  if (ignored) {
+    for (C* statistic : stats) tile.fill(statistic, 0);
+  } else {
+    reduce(tile, scratch, LossStatistics<Tile>{call.loss.input, targets}, stats);
   }
-
-  const auto losses = line_values<C>(tile, call.losses),
-             weights = line_values<C>(tile, call.weights);
-  const auto peaks = line_values<C>(tile, call.loss.peaks),
-             log_sums = line_values<C>(tile, call.loss.log_sums);
-  const auto target_at = tile.place(call.loss.target), line_at = tile.place(input);
-  const bool classes = targets.are_classes();
-  with_floats(input.data, input.dtype, [&](const auto* logits) {
-    tile.each_slot([&](int64_t slot, int64_t block, int64_t line) SOFTMAX_EXT_INLINE {
-      const auto point = classes ? targets.point(target_at(block, line))
-                                 : typename Targets<C>::Point{false, -1, 1, 0, 0};
-      C peak = 0, log_sum = 0, loss = 0;
-      if (!point.ignored) {
-        peak = stats[kPeak][slot], log_sum = stats[kSum][slot];
-        loss = stats[kGaps][slot] + stats[kMass][slot] * log_sum;
-        if (point.element >= 0 && point.mass != 0) {
-          const C logit = load_one<C>(logits + line_at(block, line) + point.element * input.step);
-          loss += point.mass * ((peak - logit) + log_sum);
-        }
-      }
-      losses(block, line) = loss, weights(block, line) = point.weight;
-      peaks(block, line) = peak, log_sums(block, line) = log_sum;
-    });
+  Points<C> points;
+  targets.find_points(tile, points);
+  PerLine<C> losses;
+  tile.derive(losses, [&](int64_t slot) {
+    const auto at = [slot](const C* statistic) { return load<C>(statistic + slot); };
+    const Vec<C> counted = at(points.counted), peak = at(stats[kPeak]),
+                 log_sum = log1p_nonnegative(at(stats[kSum]));
+    store(stats[kPeak] + slot, peak & counted);
+    store(stats[kSum] + slot, log_sum & counted);
+    const Vec<C> mass = (at(points.weight) * Vec<C>(targets.sharp)) & at(points.present);
+    const Vec<C> point = (mass * ((peak - at(points.logit)) + log_sum)) & (mass != Vec<C>(0));
+    return (at(stats[kGaps]) + at(stats[kMass]) * log_sum + point) & counted;
   });
+  tile.write_lines(call.losses, losses);
+  tile.write_lines(call.weights, points.weight);
+  tile.write_lines(call.loss.peaks, stats[kPeak]);
+  tile.write_lines(call.loss.log_sums, stats[kSum]);
 }
 
 template <class C>
 void run_in(const CrossEntropy& call) {
   const Targets<C> targets(call.loss);
-  traverse<C>(call.loss.shape, call.loss.input, {targets.are_spread() ? kLossBuffers : 1},
+  traverse<C>(call.loss.shape, call.loss.input, targets.work(),
               [&](const auto& tile, Scratch<C>& scratch) {
                 targets.each_part(tile, [&](const auto& part, bool ignored) {
                   find_losses(call, targets, part, ignored, scratch);

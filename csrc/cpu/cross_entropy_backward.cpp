@@ -14,7 +14,7 @@ struct SpreadMass {
   const Targets<C>& targets;
 
   void reduce(const Tile& tile, Scratch<C>& scratch, Stats& stats) const {
-    targets.with_spread(tile, scratch, [&](const auto& spread) { tile.sum(stats[0], spread); });
+    tile.sum(stats[0], targets.spread(tile, scratch));
   }
   void merge(const Partials<C>& partials) const { partials.share_sum(0); }
 };
@@ -26,15 +26,14 @@ class Gradient {
       : call_(call), targets_(targets), tile_(tile) {}
 
   void write(C smoothing_mass, Scratch<C>& scratch) {
-    const Loss& loss = call_.loss;
-    const auto grads = line_values<C>(tile_, call_.grad), peaks = line_values<C>(tile_, loss.peaks);
-    const auto log_sums = line_values<C>(tile_, loss.log_sums);
-    tile_.each_slot([&](int64_t slot, int64_t block, int64_t line) SOFTMAX_EXT_INLINE {
-      grad_[slot] = grads(block, line), peak_[slot] = peaks(block, line);
-      log_sum_[slot] = log_sums(block, line), live_[slot] = mask_of<C>(true);
-    });
+    tile_.read_lines(call_.grad, grad_);
+    tile_.read_lines(call_.loss.peaks, peak_);
+    tile_.read_lines(call_.loss.log_sums, log_sum_);
+    targets_.find_points(tile_, points_);
     if (targets_.are_classes()) {
-      read_points(smoothing_mass);
+      tile_.derive(mass_[0], [&](int64_t slot) {
+        return load<C>(points_.weight + slot) * Vec<C>(targets_.sharp) + Vec<C>(smoothing_mass);
+      });
     } else {
       reduce(tile_, scratch, SpreadMass<Tile>{targets_}, mass_);
     }
@@ -43,34 +42,20 @@ class Gradient {
              exp_nonpositive(load<C>(log_sum_ + slot).neg());
     });
     each_chunk(tile_, scratch, kLossBuffers,
-               [&](const Tile& chunk, Scratch<C>& scratch) { write_lines(chunk, scratch); });
+               [&](const Tile& chunk, Scratch<C>& scratch) { write_chunk(chunk, scratch); });
     if (targets_.are_classes()) write_points();
   }
 
  private:
-  void read_points(C smoothing_mass) {
-    const Operand& input = call_.loss.input;
-    const auto target_at = tile_.place(call_.loss.target), line_at = tile_.place(input);
-    with_floats(input.data, input.dtype, [&](const auto* logits) {
-      tile_.each_slot([&](int64_t slot, int64_t block, int64_t line) SOFTMAX_EXT_INLINE {
-        const auto point = targets_.point(target_at(block, line));
-        element_[slot] = point.element, live_[slot] = mask_of<C>(!point.ignored);
-        mass_[0][slot] = point.mass + smoothing_mass, own_mass_[slot] = point.mass + point.spread;
-        logit_[slot] = load_one<C>(logits + line_at(block, line) +
-                                   std::max<int64_t>(point.element, 0) * input.step);
-      });
-    });
-  }
-
   // Everything but the point masses.
-  void write_lines(const Tile& chunk, Scratch<C>& scratch) const {
+  void write_chunk(const Tile& chunk, Scratch<C>& scratch) const {
     const auto logits = chunk.read(call_.loss.input, scratch[kLogits]);
     const auto write_with = [&](const auto& subtract_spread) {
       chunk.write(
           call_.result, scratch[kLogits],
           [logits, subtract_spread, this](int64_t strand) SOFTMAX_EXT_INLINE {
             return [x = logits(strand), peak = Tile::get(peak_, strand),
-                    factor = Tile::get(factor_, strand), live = Tile::get(live_, strand),
+                    factor = Tile::get(factor_, strand), live = Tile::get(points_.counted, strand),
                     subtract = subtract_spread(strand)](int64_t at) SOFTMAX_EXT_INLINE {
               return subtract(at, exp_nonpositive(x(at) - peak) * factor) & live;
             };
@@ -80,11 +65,9 @@ class Gradient {
     if (!targets_.are_spread()) {
       return write_with([](int64_t) { return [](int64_t, Vec<C> value) { return value; }; });
     }
-    targets_.with_spread(chunk, scratch, [&](const auto& spread) {
-      write_with([spread, this](int64_t strand) SOFTMAX_EXT_INLINE {
-        return [spread = spread(strand), grad = Tile::get(grad_, strand)](int64_t at, Vec<C> value)
-                   SOFTMAX_EXT_INLINE { return value - grad * spread(at); };
-      });
+    write_with([spread = targets_.spread(chunk, scratch), this](int64_t strand) SOFTMAX_EXT_INLINE {
+      return [spread = spread(strand), grad = Tile::get(grad_, strand)](int64_t at, Vec<C> value)
+                 SOFTMAX_EXT_INLINE { return value - grad * spread(at); };
     });
   }
 
@@ -94,18 +77,20 @@ class Gradient {
     PerLine<C> entries;
     tile_.derive(entries, [&](int64_t slot) {
       const Vec<C> log_p =
-          (load<C>(logit_ + slot) - load<C>(peak_ + slot)) - load<C>(log_sum_ + slot);
-      const Vec<C> mass = load<C>(mass_[0] + slot), own = load<C>(own_mass_ + slot);
+          (load<C>(points_.logit + slot) - load<C>(peak_ + slot)) - load<C>(log_sum_ + slot);
+      const Vec<C> mass = load<C>(mass_[0] + slot), weight = load<C>(points_.weight + slot);
+      const Vec<C> own = weight * Vec<C>(targets_.sharp) + weight * Vec<C>(targets_.uniform);
       return load<C>(grad_ + slot) * select(log_p > Vec<C>(-std::numbers::ln2_v<C>),
                                             mass * exp_nonpositive<1>(log_p) + (mass - own),
                                             mass * exp_nonpositive(log_p) - own);
     });
     const Operand& result = call_.result;
     const auto line_at = tile_.place(result);
+    const int64_t step = result.step;
     with_floats(result.data, result.dtype, [&]<class T>(T* data) {
       tile_.each_slot([&](int64_t slot, int64_t block, int64_t line) SOFTMAX_EXT_INLINE {
-        if (element_[slot] < 0) return;
-        data[line_at(block, line) + element_[slot] * result.step] = static_cast<T>(entries[slot]);
+        if (points_.element[slot] < 0) return;
+        data[line_at(block, line) + points_.element[slot] * step] = static_cast<T>(entries[slot]);
       });
     });
   }
@@ -113,17 +98,15 @@ class Gradient {
   const CrossEntropyBackward& call_;
   const Targets<C>& targets_;
   const Tile& tile_;
-  PerLine<C> grad_, peak_, log_sum_, live_, factor_, mass_[1];
-  // Of a class target: where it is, its logit, and all the mass on it.
-  int64_t element_[kMaxTileLines];
-  PerLine<C> logit_, own_mass_;
+  PerLine<C> grad_, peak_, log_sum_, factor_, mass_[1];
+  Points<C> points_;
 };
 
 template <class C>
 void run_in(const CrossEntropyBackward& call) {
   const Targets<C> targets(call.loss);
   const C smoothing_mass = targets.smoothing_mass();
-  traverse<C>(call.loss.shape, call.loss.input, {targets.are_spread() ? kLossBuffers : 1},
+  traverse<C>(call.loss.shape, call.loss.input, targets.work(),
               [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
                 targets.each_part(tile, [&](const Tile& part, bool ignored) {
                   if (!ignored)

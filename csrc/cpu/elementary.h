@@ -17,11 +17,27 @@ template <class C>
 inline constexpr C kRounder = Integer<C>(1) << kMantissaBits<C>;
 
 template <class C, size_t N>
-SOFTMAX_EXT_INLINE inline Vec<C> polynomial(Vec<C> x, const std::array<C, N>& coefficients) {
+SOFTMAX_EXT_INLINE inline Vec<C> horner(Vec<C> x, const std::array<C, N>& coefficients) {
   Vec<C> sum(coefficients[N - 1]);
-#pragma GCC unroll 16
+#pragma GCC unroll 8
   for (size_t i = N - 1; i > 0; --i) sum = fmadd(sum, x, Vec<C>(coefficients[i - 1]));
   return sum;
+}
+
+template <class C, size_t N>
+SOFTMAX_EXT_INLINE inline Vec<C> polynomial(Vec<C> x, const std::array<C, N>& coefficients) {
+  if constexpr (N > 5) {
+    // Even and odd terms apart, which halves a long chain of dependent steps.
+    const auto every_other = [&]<size_t... I>(size_t first, std::index_sequence<I...>)
+                                 SOFTMAX_EXT_INLINE {
+                                   return horner(x * x, std::array{coefficients[first + 2 * I]...});
+                                 };
+    const Vec<C> rest = fmadd(every_other(2, std::make_index_sequence<(N - 1) / 2>()), x,
+                              every_other(1, std::make_index_sequence<N / 2>()));
+    return fmadd(rest, x, Vec<C>(coefficients[0]));
+  } else {
+    return horner(x, coefficients);
+  }
 }
 
 // Minimax fits of (exp(r) - 1) / r for |r| <= ln(2) / 2. They give exp(r) to 9.2e-8 and 3.4e-18.

@@ -14,6 +14,9 @@ struct Read {
   static constexpr bool kMayTouchGaps = true;
 
   SOFTMAX_EXT_INLINE static void straight(T* memory, C* staged) { store(staged, load<C>(memory)); }
+  SOFTMAX_EXT_INLINE static void two_straight(T* memory, C* staged) {
+    store(staged, load<C>(memory), load<C>(memory + kLanes<C>));
+  }
 
   SOFTMAX_EXT_INLINE static void square(T* memory, int64_t stride, C* staged, int64_t pitch,
                                         int64_t count) {
@@ -43,6 +46,9 @@ struct Write {
   static constexpr bool kMayTouchGaps = false;
 
   SOFTMAX_EXT_INLINE static void straight(T* memory, C* staged) { store(memory, load<C>(staged)); }
+  SOFTMAX_EXT_INLINE static void two_straight(T* memory, C* staged) {
+    store(memory, load<C>(staged), load<C>(staged + kLanes<C>));
+  }
 
   SOFTMAX_EXT_INLINE static void square(T* memory, int64_t stride, C* staged, int64_t pitch,
                                         int64_t count) {
@@ -72,7 +78,8 @@ struct Write {
 template <class Move, class C, class T>
 void move(T* data, const Patch patch, const Staging<C> staging) {
   constexpr int64_t lanes = kLanes<C>, block = kBlock<C>;
-  const int64_t across = patch.across, stride = patch.along_stride, pitch = staging.across_pitch;
+  const int64_t across = patch.across, stride = patch.along_stride, pitch = staging.pitch;
+  const int64_t staged_last = staging.overlaps ? patch.along - lanes : (patch.along - 1) & -lanes;
   const auto each_block = [&](const auto& body) SOFTMAX_EXT_INLINE {
     for (int64_t i = 0; i < patch.blocks; ++i)
       body(data + i * patch.block_stride, staging.data + i * staging.block_pitch);
@@ -82,18 +89,11 @@ void move(T* data, const Patch patch, const Staging<C> staging) {
   };
   const auto each_vector = [&](T* memory, C* staged, const auto& body) SOFTMAX_EXT_INLINE {
     const int64_t last = patch.along - lanes;
-    const int64_t staged_step = staging.vector_pitch + lanes * staging.along_pitch;
-    int64_t u = 0;
-    for (; u < last; u += lanes, staged += staged_step) body(memory + u * stride, staged);
-    body(memory + last * stride, staged - (u - last) * staging.along_pitch);
+    for (int64_t u = 0; u < last; u += lanes) body(memory + u * stride, staged + u);
+    body(memory + last * stride, staged + staged_last);
   };
-  // These two visit each vector in the order of memory, and each start of a vector.
-  const auto in_runs = [&](const auto& body) SOFTMAX_EXT_INLINE {
-    each_block([&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
-      each_across(memory, staged, [&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
-        each_vector(memory, staged, body);
-      });
-    });
+  const auto each_run = [&](const auto& body) SOFTMAX_EXT_INLINE {
+    each_block([&](T* memory, C* staged) SOFTMAX_EXT_INLINE { each_across(memory, staged, body); });
   };
   const auto in_bands = [&](const auto& body) SOFTMAX_EXT_INLINE {
     each_block([&](T* memory, C* staged) SOFTMAX_EXT_INLINE { each_vector(memory, staged, body); });
@@ -108,10 +108,19 @@ void move(T* data, const Patch patch, const Staging<C> staging) {
     each_block([&](T* memory, C* staged)
                    SOFTMAX_EXT_INLINE { lane_by_lane(memory, staged, patch.along); });
   } else if (stride == 0) {
-    in_runs([](T* memory, C* staged)
-                SOFTMAX_EXT_INLINE { Move::strided(memory, 0, staged, lanes); });
+    each_run([&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
+      each_vector(memory, staged, [](T* memory, C* staged) SOFTMAX_EXT_INLINE {
+        Move::strided(memory, 0, staged, lanes);
+      });
+    });
   } else if (stride == 1) {
-    in_runs([](T* memory, C* staged) SOFTMAX_EXT_INLINE { Move::straight(memory, staged); });
+    each_run([&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
+      int64_t u = 0;
+      for (; u + 2 * lanes <= patch.along; u += 2 * lanes)
+        Move::two_straight(memory + u, staged + u);
+      if (u + lanes < patch.along) Move::straight(memory + u, staged + u);
+      if (u < patch.along) Move::straight(memory + patch.along - lanes, staged + staged_last);
+    });
   } else if (patch.across_stride == 1 && across == 2 && stride == 2) {
     in_bands([&](T* memory, C* staged) SOFTMAX_EXT_INLINE { Move::pairs(memory, staged, pitch); });
   } else if (patch.across_stride == 1 && across >= block) {

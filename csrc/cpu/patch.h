@@ -16,13 +16,13 @@ struct Patch {
   int64_t blocks, block_stride;  // The whole is repeated this often.
 };
 
-// Where a patch lies in scratch. Its vectors start at multiples of the lane count, except that the
-// last one ends where the patch does; a patch narrower than a vector is padded. The k-th vector,
-// which starts at element `u`, lies at data[k * vector_pitch + u * along_pitch + v * across_pitch].
+// Where a patch lies in scratch, in runs of whole vectors. A run's last vector ends where the patch
+// does, and a patch narrower than a vector is padded.
 template <class C>
 struct Staging {
   C* data;
-  int64_t vector_pitch, along_pitch, across_pitch, block_pitch;
+  int64_t pitch, block_pitch;
+  bool overlaps;  // A ragged run's last vector overlaps the one before, as it does in the patch.
 };
 
 template <class C>

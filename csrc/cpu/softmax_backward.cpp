@@ -55,7 +55,7 @@ struct Gradient {
         };
       });
     } else {
-      tile.derive(stats[kLive], [](int64_t) { return Vec<C>(1); });
+      tile.fill(stats[kLive], 1);
     }
     return held;
   }

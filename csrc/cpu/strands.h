@@ -6,15 +6,15 @@
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
 
-// Strands of T, in a tensor or in scratch. In rows, a strand's elements are neighbours.
-template <class C, bool Rows, class T = C>
+// Strands in a tensor or in scratch. In rows, a strand's elements are neighbours.
+template <class C, bool Rows>
 struct Strands {
-  T* data;
+  C* data;
   int64_t pitch;  // Rows: from one strand to the next. Columns: from one element to the next.
 
   // strand(at) loads the vector at an element, and strand(at, vector) stores it.
   struct Strand {
-    T* data;
+    C* data;
     int64_t step;
 
     SOFTMAX_EXT_INLINE Vec<C> operator()(int64_t at) const {

@@ -14,62 +14,92 @@ namespace softmax_ext::cpu::CPU_CAPABILITY {
 
 enum { kLogits, kProbabilities, kWeights, kLossBuffers };
 
+// The class target of each line of a tile.
+template <class C>
+struct Points {
+  PerLine<C> counted;              // A mask: the line is not ignored.
+  PerLine<C> weight;               // Of the class, or 0 if it is ignored.
+  PerLine<C> present;              // A mask: the class is among the input's.
+  PerLine<C> logit;                // If it is present.
+  int64_t element[kMaxTileLines];  // Where it is, or -1.
+};
+
 template <class C>
 class Targets {
  public:
   explicit Targets(const Loss& loss)
-      : loss_(loss),
-        weight_(static_cast<const C*>(loss.weight)),
-        sharp_(1 - loss.smoothing),
-        uniform_(loss.smoothing / loss.classes) {
+      : sharp(1 - loss.smoothing),
+        uniform(loss.smoothing / loss.classes),
+        loss_(loss),
+        weight_(static_cast<const C*>(loss.weight)) {
     if (weight_) {
       weights_ = {const_cast<C*>(weight_) + loss.first_class, loss.peaks.dtype,
                   Dims(loss.shape.sizes.size()), 1};
     }
   }
 
+  // Before weighting, the mass is sharp * target + uniform.
+  const C sharp, uniform;
+
   bool are_classes() const { return loss_.target.dtype == c10::kLong; }
   bool are_spread() const { return !are_classes() || loss_.smoothing != 0; }
+  Work work() const { return {are_spread() ? kLossBuffers : 1}; }
 
   // The mass that smoothing spreads over all the classes, not only over those in the input.
   C smoothing_mass() const {
     if (!weight_ || loss_.smoothing == 0) return loss_.smoothing;
-    return uniform_ * std::accumulate(weight_, weight_ + loss_.classes, 0.0L);
+    return uniform * std::accumulate(weight_, weight_ + loss_.classes, 0.0L);
   }
 
-  struct Point {
-    bool ignored;
-    int64_t element;  // Negative if the class is not in the input.
-    C weight;         // The class's own.
-    C mass, spread;   // The point mass, and the spread mass on the same class.
-  };
-
-  // The class target at this offset in the target tensor.
-  SOFTMAX_EXT_INLINE Point point(int64_t offset) const {
-    const int64_t target = static_cast<const int64_t*>(loss_.target.data)[offset];
-    if (target == loss_.ignore_index) return {true, -1, 0, 0, 0};
-    TORCH_CHECK_INDEX(target >= 0 && target < loss_.classes, "cross_entropy: target ", target,
-                      " is out of bounds for ", loss_.classes, " classes");
-    const int64_t element = target - loss_.first_class;
-    const C weight = weight_ ? weight_[target] : 1;
-    return {false, element < loss_.shape.length ? element : -1, weight, sharp_ * weight,
-            uniform_ * weight};
-  }
-
-  // Calls body(mass), where mass(strand)(at) is the spread mass.
-  template <class Tile, class Body>
-  SOFTMAX_EXT_INLINE void with_spread(const Tile& tile, Scratch<C>& scratch,
-                                      const Body& body) const {
-    typename Tile::Values probabilities{}, weights{};
-    if (!are_classes()) probabilities = tile.read(loss_.target, scratch[kProbabilities]);
-    if (weights_) weights = tile.read(*weights_, scratch[kWeights], /*shared=*/true);
-    body([=, sharp = Vec<C>(sharp_),
-          uniform = Vec<C>(uniform_)](int64_t strand) SOFTMAX_EXT_INLINE {
-      return [=, q = probabilities(strand), w = weights(strand)](int64_t at) SOFTMAX_EXT_INLINE {
-        const Vec<C> mass = probabilities.data ? fmadd(q(at), sharp, uniform) : uniform;
-        return weights.data ? mass * w(at) : mass;
-      };
+  // Probability targets have no points, and each line counts once.
+  template <class Tile>
+  void find_points(const Tile& tile, Points<C>& points) const {
+    tile.fill(points.counted, mask_of<C>(true));
+    tile.fill(points.present, mask_of<C>(are_classes()));
+    tile.fill(points.weight, 1);
+    if (!are_classes()) return tile.fill(points.logit, 0);
+    // Copies, which the stores below cannot alias.
+    const auto* const targets = static_cast<const int64_t*>(loss_.target.data);
+    const auto target_at = tile.place(loss_.target), line_at = tile.place(loss_.input);
+    const int64_t ignore_index = loss_.ignore_index, step = loss_.input.step;
+    const uint64_t first = loss_.first_class, classes = loss_.classes, length = tile.length;
+    const C* const weight = weight_;
+    with_floats(loss_.input.data, loss_.input.dtype, [&](const auto* logits) SOFTMAX_EXT_INLINE {
+      tile.each_slot([&](int64_t slot, int64_t block, int64_t line) SOFTMAX_EXT_INLINE {
+        const int64_t target = targets[target_at(block, line)];
+        const uint64_t element = uint64_t(target) - first;
+        if (element < length && target != ignore_index) [[likely]] {
+          points.logit[slot] = load_one<C>(logits + line_at(block, line) + element * step);
+          points.element[slot] = element;
+        } else {
+          points.present[slot] = points.logit[slot] = 0;
+          points.element[slot] = -1;
+          if (target == ignore_index) {
+            points.counted[slot] = points.weight[slot] = 0;
+            return;
+          }
+          if (uint64_t(target) >= classes) reject(target);
+        }
+        if (weight) points.weight[slot] = weight[target];
+      });
     });
+  }
+
+  // The spread mass, as formula(strand)(at).
+  template <class Tile>
+  auto spread(const Tile& tile, Scratch<C>& scratch) const {
+    const bool soft = !are_classes(), weighted = weights_.has_value();
+    const auto probabilities =
+        soft ? tile.read(loss_.target, scratch[kProbabilities]) : tile.in(scratch[kProbabilities]);
+    const auto weights = weighted ? tile.read(*weights_, scratch[kWeights], /*shared=*/true)
+                                  : tile.in(scratch[kWeights]);
+    return [=, sharp = Vec<C>(sharp),
+            uniform = Vec<C>(uniform)](int64_t strand) SOFTMAX_EXT_INLINE {
+      return [=, q = probabilities(strand), w = weights(strand)](int64_t at) SOFTMAX_EXT_INLINE {
+        const Vec<C> mass = soft ? fmadd(q(at), sharp, uniform) : uniform;
+        return weighted ? mass * w(at) : mass;
+      };
+    };
   }
 
   // body(part, ignored) for parts of the tile. An ignored part has only ignored lines. Rows are
@@ -91,18 +121,14 @@ class Targets {
   }
 
  private:
+  [[noreturn]] __attribute__((noinline)) void reject(int64_t target) const {
+    C10_THROW_ERROR(IndexError, c10::str("cross_entropy: target ", target, " is out of bounds for ",
+                                         loss_.classes, " classes"));
+  }
+
   const Loss& loss_;
   const C* weight_;
   std::optional<Operand> weights_;
-  C sharp_, uniform_;
 };
-
-// An operand with one element a line: values(block, line).
-template <class C, class Tile>
-SOFTMAX_EXT_INLINE inline auto line_values(const Tile& tile, const Operand& operand) {
-  return [data = static_cast<C*>(operand.data), place = tile.place(operand)](int64_t block,
-                                                                             int64_t line)
-             SOFTMAX_EXT_INLINE -> C& { return data[place(block, line)]; };
-}
 
 }  // namespace softmax_ext::cpu::CPU_CAPABILITY

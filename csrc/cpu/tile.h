@@ -82,12 +82,12 @@ struct Tile {
   // body(slot, block, line) for each slot.
   template <class Body>
   SOFTMAX_EXT_INLINE void each_slot(const Body& body) const {
-    const int64_t padded = Rows ? count : block_strands() * lanes;
-    const int64_t whole = Rows ? count : count & -lanes;
+    const int64_t padded = Rows ? count : block_strands() * lanes,
+                  whole = Rows ? count : count & -lanes;
     const int64_t overlap = count < lanes ? 0 : padded - count;
     for (int64_t block = 0, slot = 0, end = blocks, top = count - 1; block < end; ++block) {
-      for (int64_t i = 0; i < padded; ++i)
-        body(slot++, block, i < whole ? i : std::min(i - overlap, top));
+      for (int64_t i = 0; i < whole; ++i) body(slot++, block, i);
+      for (int64_t i = whole; i < padded; ++i) body(slot++, block, std::min(i - overlap, top));
     }
   }
 
@@ -96,6 +96,18 @@ struct Tile {
   SOFTMAX_EXT_INLINE void derive(C* result, const Formula& formula) const {
     for (int64_t slot = 0, end = slots(); slot < end; slot += lanes)
       store(result + slot, formula(slot));
+  }
+
+  void fill(C* statistic, C value) const {
+    derive(statistic, [=](int64_t) { return Vec<C>(value); });
+  }
+
+  // Copies between a statistic and an operand that has one element a line.
+  void read_lines(const Operand& operand, C* statistic) const {
+    pair_lines(operand, statistic, [](const C& element, C& slot) { slot = element; });
+  }
+  void write_lines(const Operand& operand, C* statistic) const {
+    pair_lines(operand, statistic, [](C& element, const C& slot) { element = slot; });
   }
 
   SOFTMAX_EXT_INLINE static Vec<C> get(const C* statistic, int64_t strand) {
@@ -111,19 +123,15 @@ struct Tile {
 
   // ---- Memory.
 
-  // Whether the operand's strands are vectors in its own memory.
-  bool has_vectors(const Operand& operand) const {
-    return blocks == 1 &&
+  // Whether the operand's own memory can serve as strands.
+  bool in_place(const Operand& operand) const {
+    return operand.dtype == c10::CppTypeToScalarType<C>::value && blocks == 1 &&
            (Rows ? operand.step == 1 : operand.strides[tiling.line_dim] == 1 && count % lanes == 0);
   }
-  bool in_place(const Operand& operand) const {
-    return operand.dtype == c10::CppTypeToScalarType<C>::value && has_vectors(operand);
-  }
 
-  template <class T = C>
-  SOFTMAX_EXT_INLINE Strands<C, Rows, T> own(const Operand& operand) const {
+  SOFTMAX_EXT_INLINE Values own(const Operand& operand) const {
     const Place lines = place(operand);
-    return {static_cast<T*>(operand.data) + lines.origin + begin * operand.step,
+    return {static_cast<C*>(operand.data) + lines.origin + begin * operand.step,
             Rows ? lines.line_stride : operand.step};
   }
 
@@ -153,14 +161,6 @@ struct Tile {
   template <class Formula, class... Lookaheads>
   SOFTMAX_EXT_INLINE void write(const Operand& operand, C* buffer, const Formula& formula,
                                 const Lookaheads&... lookaheads) const {
-    if constexpr (std::is_same_v<C, float>) {
-      if (has_vectors(operand) && operand.dtype == c10::kBFloat16) {
-        return sweep().map(formula, own<c10::BFloat16>(operand), lookaheads...);
-      }
-      if (has_vectors(operand) && operand.dtype == c10::kHalf) {
-        return sweep().map(formula, own<c10::Half>(operand), lookaheads...);
-      }
-    }
     const bool direct = in_place(operand);
     sweep().map(formula, direct ? own(operand) : in(buffer), lookaheads...);
     if (!direct) move(scatter<C>, operand, buffer);
@@ -176,7 +176,8 @@ struct Tile {
     const int64_t bytes = c10::elementSize(operand.dtype),
                   start = lines.origin + begin * operand.step;
     const auto address = reinterpret_cast<uintptr_t>(operand.data) + start * bytes;
-    if (tiles == 0 && tiling.chunks.parts() > 1) return {reinterpret_cast<uintptr_t>(this), 0, 0};
+    // A chunk's result is written long after this pass.
+    if (tiles == 0 && tiling.chunks.parts() > 1) return {address, 0, 0};
     if (Rows ? operand.step == 1 : lines.line_stride == 1 && blocks == 1) {
       const int64_t next =
           tiling.chunks.parts() > 1 ? length * operand.step : count * lines.line_stride;
@@ -192,6 +193,20 @@ struct Tile {
   }
 
  private:
+  template <class Copy>
+  void pair_lines(const Operand& operand, C* __restrict statistic, const Copy& copy) const {
+    const Place lines = place(operand);
+    C* __restrict data = static_cast<C*>(operand.data);
+    if (lines.line_stride == 1 && slots() == count) {
+      for (int64_t line = 0, end = count; line < end; ++line)
+        copy(data[lines.origin + line], statistic[line]);
+    } else {
+      each_slot([&](int64_t slot, int64_t block, int64_t line) {
+        copy(data[lines(block, line)], statistic[slot]);
+      });
+    }
+  }
+
   void move(void (*direction)(const Patch&, const Staging<C>&), const Operand& operand,
             C* buffer) const {
     const Place lines = place(operand);
@@ -199,13 +214,18 @@ struct Tile {
                   block_pitch = block_strands() * (Rows ? pitch() : lanes);
     void* data = static_cast<char*>(operand.data) + start * c10::elementSize(operand.dtype);
     if constexpr (Rows) {
+      if (operand.step == 1 && blocks == 1 && lines.line_stride == pitch() && length == pitch()) {
+        // Rows that lie end to end on both sides are one run.
+        return direction({data, operand.dtype, count * length, 1, 1, 0, 1, 0},
+                         {buffer, 0, 0, true});
+      }
       direction({data, operand.dtype, length, operand.step, count, lines.line_stride, blocks,
                  lines.block_stride},
-                {buffer, 0, 1, pitch(), block_pitch});
+                {buffer, pitch(), block_pitch, true});
     } else {
       direction({data, operand.dtype, count, lines.line_stride, length, operand.step, blocks,
                  lines.block_stride},
-                {buffer, lanes, 0, pitch(), block_pitch});
+                {buffer, pitch(), block_pitch, false});
     }
   }
 };

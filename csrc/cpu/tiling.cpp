@@ -8,8 +8,9 @@ namespace {
 
 // Whichever orientation leaves fewer lanes empty, unless that costs a transpose of narrow rows.
 bool prefers_rows(const Shape& shape, Work work, int64_t lanes) {
-  if (shape.inner == 1 && work.is_light) return shape.length >= lanes;
-  const bool columns_fill_lanes = shape.inner % lanes == 0 || shape.inner > 2 * lanes;
+  if (shape.inner == 1 && (work.is_light || shape.length == lanes)) return shape.length >= lanes;
+  const int64_t few = shape.length > kWholeColumnLength ? kFewLongColumns : 2 * lanes;
+  const bool columns_fill_lanes = (shape.inner & (lanes - 1)) == 0 || shape.inner > few;
   return !columns_fill_lanes && 2 * shape.length > kNarrowRowHalfVectors * lanes;
 }
 
@@ -46,6 +47,12 @@ Tiling choose_tiling(const Shape& shape, const Operand& source, Work work, int64
   const int64_t last = sizes.size() - 1, count = sizes[tiling.line_dim];
   int64_t others = 1;
   for (int64_t dim = 0; dim <= last; ++dim) others *= dim == tiling.line_dim ? 1 : sizes[dim];
+
+  // A small call is one tile, and is spared the divisions below.
+  if (others == 1 && count <= kMaxTileRows && count * length * element_bytes <= kTileBytes) {
+    tiling.lines = Split(count, count, 1);
+    return tiling;
+  }
 
   // As many lines as fit in the L1 cache, but enough that strided memory is read in good runs.
   const int64_t cache_line = kCacheLineBytes / element_bytes;

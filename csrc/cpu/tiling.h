@@ -37,7 +37,7 @@ struct Tiling {
   bool is_short;  // See RowSweep.
   int64_t line_dim, block_dim;
   Split lines, blocks, chunks;
-  int64_t tiles;
+  int64_t tiles = 1;
 };
 
 // What a kernel asks of its tiles.

@@ -20,11 +20,13 @@ namespace softmax_ext::cpu::CPU_CAPABILITY {
 template <class C, class Body>
 void in_parallel(int64_t count, int64_t elements, int64_t buffers, int64_t buffer_size,
                  const Body& body, bool backwards = false) {
-  parallel_for(count, ceil_div(kThreadGrain, elements), [&](int64_t begin, int64_t end) {
+  const auto task = [&](int64_t begin, int64_t end) {
     const FlushSubnormals mode;
     Scratch<C> scratch(buffers, buffer_size);
     for (int64_t i = begin; i < end; ++i) body(backwards ? begin + end - 1 - i : i, scratch);
-  });
+  };
+  if (count == 1) return task(0, 1);
+  parallel_for(count, ceil_div(kThreadGrain, elements), task);
 }
 
 template <class C, bool Rows, class Body>

@@ -38,6 +38,9 @@ inline constexpr int64_t kChunkBytes = 16 << 10;
 // Columns up to this length go whole, since their tile stays in the L2 cache.
 inline constexpr int64_t kWholeColumnLength = 256;
 
+// Up to this many long columns that do not fill their vectors are transposed into rows.
+inline constexpr int64_t kFewLongColumns = 32;
+
 // Shorter chunks of columns would spend too much on their statistics.
 inline constexpr int64_t kMinColumnChunkLength = 32;
 

@@ -110,7 +110,18 @@ SOFTMAX_EXT_INLINE inline Vec<C> load(const T* source) {
   if constexpr (std::is_same_v<C, T>) {
     return Vec<C>::loadu(source);
   } else if constexpr (std::is_same_v<C, float> && std::is_same_v<T, bool>) {
-    return at::vec::convert<C>(Vec<uint8_t>::loadu(source, kLanes<C>)) != Vec<C>(0);
+#if defined(CPU_CAPABILITY_AVX512)
+    const auto bytes =
+        _mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));
+#elif defined(CPU_CAPABILITY_AVX2)
+    const auto bytes =
+        _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source)));
+#else
+    Native<uint8_t, kLanes<C>> narrow;
+    std::memcpy(&narrow, source, sizeof(narrow));
+    const auto bytes = __builtin_convertvector(narrow, Bits<C>);
+#endif
+    return cast_bits<Vec<C>>(cast_bits<Bits<C>>(bytes) != 0);
   } else if constexpr (std::is_same_v<C, float> && sizeof(T) == 2) {
     Vec<C> vector;
     at::vec::load_to_float(source, vector);
@@ -133,6 +144,18 @@ SOFTMAX_EXT_INLINE inline void store(T* target, Vec<C> vector) {
   } else {
     const auto lanes = cast_bits<Native<C>>(vector);
     for (int lane = 0; lane < kLanes<C>; ++lane) target[lane] = static_cast<T>(lanes[lane]);
+  }
+}
+
+// Two vectors side by side, which share the work of narrowing to 16 bits.
+template <class C, class T>
+SOFTMAX_EXT_INLINE inline void store(T* target, Vec<C> first, Vec<C> second) {
+  if constexpr (std::is_same_v<C, float> && sizeof(T) == 2) {
+    using Halves = NativeOf<uint16_t, 2 * kLanes<C>>;
+    *reinterpret_cast<typename Halves::unaligned*>(target) =
+        cast_bits<typename Halves::type>(at::vec::convert_from_float<T>(first, second));
+  } else {
+    store(target, first), store(target + kLanes<C>, second);
   }
 }
 
