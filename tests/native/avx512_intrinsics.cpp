@@ -11,11 +11,15 @@ using Floats = float __attribute__((vector_size(64)));
 using Doubles = double __attribute__((vector_size(64)));
 using Words = uint32_t __attribute__((vector_size(64)));
 using Halves = uint16_t __attribute__((vector_size(32)));
+using HalfPairs = uint16_t __attribute__((vector_size(64)));
+using Longs = uint64_t __attribute__((vector_size(64)));
 
 Floats larger(Floats a, Floats b, int rounding) EMULATES("max.ps.512");
 Doubles larger(Doubles a, Doubles b, int rounding) EMULATES("max.pd.512");
 Words shift_left(Words a, uint32_t bits) EMULATES("pslli.d.512");
 Words shift_right(Words a, uint32_t bits) EMULATES("psrli.d.512");
+Longs permute(Longs a, Longs indices) EMULATES("permvar.di.512");
+HalfPairs pack(Words a, Words b) EMULATES("packusdw.512");
 Halves saturate(Words a, Halves others, uint16_t mask) EMULATES("mask.pmovus.dw.512");
 Halves to_half(Floats a, int rounding, Halves others, uint16_t mask) EMULATES("mask.vcvtps2ph.512");
 
@@ -25,6 +29,21 @@ Doubles larger(Doubles a, Doubles b, int) { return a > b ? a : b; }
 
 Words shift_left(Words a, uint32_t bits) { return bits < 32 ? a << bits : Words{}; }
 Words shift_right(Words a, uint32_t bits) { return bits < 32 ? a >> bits : Words{}; }
+
+Longs permute(Longs a, Longs indices) {
+  Longs result;
+  for (int i = 0; i < 8; ++i) result[i] = a[indices[i] % 8];
+  return result;
+}
+
+// Each 128-bit block takes four signed words from `a` and then four from `b`.
+HalfPairs pack(Words a, Words b) {
+  HalfPairs result;
+  for (int i = 0; i < 32; ++i) {
+    result[i] = std::clamp<int32_t>((i % 8 < 4 ? a : b)[i / 8 * 4 + i % 4], 0, UINT16_MAX);
+  }
+  return result;
+}
 
 Halves saturate(Words a, Halves others, uint16_t mask) {
   for (int i = 0; i < 16; ++i) {
