@@ -170,7 +170,7 @@ def format_table(results: dict[str, Any], part: str) -> str:
         for switch, stock in SWITCHES.items():
             rows[-1] += [f"{seconds[stock] * 1e3:.1f}", f"{seconds[switch] * 1e3:.1f}"]
             rows[-1] += [f"{speedups[switch]:.2f}x" if switch in speedups else ""]
-    return report._markdown(header, rows)
+    return report.markdown_table(header, rows)
 
 
 def main(argv: Sequence[str]) -> None:

@@ -54,7 +54,7 @@ def format_table(results: Sequence[Result]) -> str:
     ]
     parts = [
         _case_table(results),
-        _markdown(["geometric mean (worst)", *(f"vs {peer}" for peer in peers)], summary),
+        markdown_table(["geometric mean (worst)", *(f"vs {peer}" for peer in peers)], summary),
     ]
     compared = [result for result in results if FASTEST in result.speedups]
     if len(compared) > 2 * WORST_CASES:
@@ -126,7 +126,7 @@ def _case_table(results: Sequence[Result], title: str = "case") -> str:
         ]
         for result in results
     ]
-    return _markdown(header, rows)
+    return markdown_table(header, rows)
 
 
 def _format_ratio(ratio: float | None) -> str:
@@ -137,7 +137,7 @@ def _format_summary(entry: Mapping[str, float] | None) -> str:
     return "" if entry is None else f"{entry['geometric mean']:.2f}x ({entry['worst']:.2f}x)"
 
 
-def _markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
     lines = []

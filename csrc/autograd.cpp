@@ -76,8 +76,7 @@ Tensor softmax(DispatchKeySet keys, const Tensor& input, IntArrayRef dim,
       check_softmax(Log, input, dim, dtype, scale, mask, is_causal, safe, memory_format);
   BackwardNode<SoftmaxRule>* node = nullptr;
   if (reverse) {
-    // After a narrowing cast the gradient is rounded as the cast's would be, and the engine widens
-    // it.
+    // After a narrowing cast, the gradient is rounded too. The engine then widens it.
     const ScalarType input_dtype =
         widens(input.scalar_type(), options.dtype) ? input.scalar_type() : options.dtype;
     node = BackwardNode<SoftmaxRule>::attach(

@@ -1,6 +1,7 @@
 // The ops that are made of other ops, and what autocast does to the public ones.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/ones_like.h>
+#include <ATen/ops/where.h>
 #include <torch/library.h>
 
 #include "formulas.h"
@@ -8,14 +9,22 @@
 namespace softmax_ext {
 namespace {
 
+// An infinite logit has no probability to gain or lose, and must not give the scale 0 * inf.
+Tensor scale_logits(const Tensor& logits, const Tensor& scale) {
+  if (!scale.requires_grad() && !scale._fw_grad(/*level=*/0).defined()) return logits * scale;
+  const Tensor infinite = logits.isinf();
+  return at::where(infinite, logits * scale.detach(), at::where(infinite, 0, logits) * scale);
+}
+
 template <bool Log>
 Tensor softmax_with_tensor_scale(const Tensor& input, IntArrayRef dim, optional<ScalarType> dtype,
                                  const optional<Tensor>& scale, const optional<Tensor>& mask,
                                  bool is_causal, optional<bool> safe,
                                  optional<MemoryFormat> memory_format) {
   const auto& softmax = ops::softmax<Log>();
-  if (!given(scale))
+  if (!given(scale)) {
     return softmax.call(input, dim, dtype, {}, mask, is_causal, safe, memory_format);
+  }
   const Options options =
       check_softmax(Log, input, dim, dtype, {}, mask, is_causal, safe, memory_format);
   check_tensor_scale(Log, input, *scale);
@@ -23,9 +32,10 @@ Tensor softmax_with_tensor_scale(const Tensor& input, IntArrayRef dim, optional<
   // Zeros in hidden entries keep their NaN out of the scale's gradient.
   Tensor visible = formulas::hide(wide, options, 0);
   // A product takes the layout of its first factor, where hide() takes the mask's.
-  if (memory_format == MemoryFormat::Preserve && !visible.is_same(wide))
+  if (memory_format == MemoryFormat::Preserve && !visible.is_same(wide)) {
     visible = at::ones_like(wide) * visible;
-  const Tensor scaled = visible * scale->to(wide.scalar_type());
+  }
+  const Tensor scaled = scale_logits(visible, scale->to(wide.scalar_type()));
   return softmax.call(scaled, dim, {}, {}, mask, is_causal, safe, memory_format).to(options.dtype);
 }
 

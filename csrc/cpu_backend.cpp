@@ -121,8 +121,9 @@ class CpuBackend final : public Backend {
                                           const Loss& loss) const override {
     constexpr int64_t kFewRows = 2048;
     const int64_t rows = losses.numel();
-    if (rows > kFewRows || losses.scalar_type() != at::kFloat)
+    if (rows > kFewRows || losses.scalar_type() != at::kFloat) {
       return Backend::reduce_losses(losses, weights, loss);
+    }
     const auto sum = [&](const Tensor& values) {
       return std::reduce(values.const_data_ptr<float>(), values.const_data_ptr<float>() + rows, 0.0,
                          std::plus<double>());

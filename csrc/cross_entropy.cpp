@@ -42,9 +42,10 @@ LossResults loss_forward(const Tensor& input, const Tensor& target, const option
   if constexpr (Means == By::kFormula) return formulas::loss_forward(loss);
 
   const auto allocate = [&](c10::SymIntArrayRef sizes) {
-    if (Means == By::kKernels)
+    if (Means == By::kKernels) {
       return backend_for(input).allocate(input, C10_AS_INTARRAYREF_SLOW(sizes),
                                          compute_type(dtype));
+    }
     return input.new_empty_symint(sizes, compute_type(dtype));
   };
   auto sizes = loss.row_sizes();
@@ -55,8 +56,8 @@ LossResults loss_forward(const Tensor& input, const Tensor& target, const option
     if (input.numel() > 0) {
       route(loss, stats,
             [&](const Backend& backend, const Lines& lines, const LossTensors& tensors) {
-              backend.cross_entropy(lines, losses, weights, tensors, loss);
-            });
+        backend.cross_entropy(lines, losses, weights, tensors, loss);
+      });
     } else if (losses.numel() > 0) {
       TORCH_CHECK_INDEX(loss.has_probabilities() || target.eq(ignore_index).all().item<bool>(),
                         "cross_entropy: a target is out of bounds for 0 classes");
@@ -86,11 +87,10 @@ Tensor loss_backward(const Tensor& grad, const Tensor& input, const Tensor& targ
   const Tensor rows = formulas::row_gradient(grad, divisor, loss).contiguous();
   route(loss, stats.contiguous(),
         [&](const Backend& backend, const Lines& lines, const LossTensors& tensors) {
-          const Tensor target =
-              backend.can_read(lines, result) ? result : at::empty_like(tensors.input);
-          backend.cross_entropy_backward(lines, target, rows, tensors, loss);
-          if (!target.is_same(result)) result.copy_(target);
-        });
+    const Tensor target = backend.can_read(lines, result) ? result : at::empty_like(tensors.input);
+    backend.cross_entropy_backward(lines, target, rows, tensors, loss);
+    if (!target.is_same(result)) result.copy_(target);
+  });
   return result;
 }
 

@@ -7,6 +7,7 @@
 #include <ATen/ops/where.h>
 
 #include <limits>
+#include <numbers>
 #include <numeric>
 
 namespace softmax_ext::formulas {
@@ -43,8 +44,7 @@ Tensor stock_softmax(const Tensor& logits, const at::DimVector& dims, bool log) 
       .movedim(last, dims);
 }
 
-// A loss's targets as a mass on each class, so that a row's loss is -sum(mass *
-// log_softmax(logits)).
+// A loss's targets as a mass on each class: a row's loss is -sum(mass * log_softmax(logits)).
 struct Targets {
   Tensor mass;
   Tensor weights;  // What each row adds to the divisor of a mean.
@@ -83,10 +83,9 @@ struct Targets {
   }
 };
 
-template <bool Log>
-Tensor class_softmax(const Tensor& logits, const Loss& loss) {
-  return ops::softmax<Log>().call(logits, loss.class_dim(), compute_type(loss.dtype), {}, {}, false,
-                                  {}, {});
+Tensor log_probabilities(const Tensor& logits, const Loss& loss) {
+  return ops::softmax<true>().call(logits, loss.class_dim(), compute_type(loss.dtype), {}, {},
+                                   false, {}, {});
 }
 
 }  // namespace
@@ -104,8 +103,9 @@ Tensor hide(const Tensor& values, const Options& options, double fill) {
 Tensor logits(const Tensor& input, const Options& options) {
   Tensor result = readable_as(input, options.dtype).to(compute_type(options.dtype));
   if (options.scale) result = result * *options.scale;
-  if (options.mask && !is_boolean(options.mask))
+  if (options.mask && !is_boolean(options.mask)) {
     result = result + options.mask->to(result.scalar_type());
+  }
   return hide(result, options, -kInfinity);
 }
 
@@ -161,7 +161,7 @@ Tensor row_gradient(const Tensor& grad, const Tensor& divisor, const Loss& loss)
 LossResults loss_forward(const Loss& loss) {
   const int64_t dim = loss.class_dim();
   const Targets targets(loss);
-  const Tensor log_p = class_softmax<true>(targets.logits, loss);
+  const Tensor log_p = log_probabilities(targets.logits, loss);
   // No mass adds nothing, even at a logit of -inf.
   const Tensor terms =
       targets.mass * at::where((targets.mass == 0) & (log_p == -kInfinity), 0, -log_p);
@@ -181,9 +181,13 @@ Tensor loss_backward(const Tensor& grad, const Loss& loss) {
   // The divisor is found again, since the saved one hides its dependence on the weights.
   const Tensor rows = row_gradient(grad, targets.weights.sum(), loss);
   const Tensor g = at::where(targets.kept, rows.dim() > 0 ? rows.unsqueeze(dim) : rows, 0);
-  const Tensor p = class_softmax<false>(targets.logits, loss);
-  return (g * (p * targets.mass.sum(dim, /*keepdim=*/true) - targets.mass))
-      .to(loss.input.scalar_type());
+  const Tensor log_p = log_probabilities(targets.logits, loss),
+               total = targets.mass.sum(dim, /*keepdim=*/true);
+  // Near a probability of 1, expm1 keeps the gradient's digits.
+  const Tensor slope =
+      at::where(log_p > -std::numbers::ln2, total * log_p.expm1() + (total - targets.mass),
+                total * log_p.exp() - targets.mass);
+  return (g * slope).to(loss.input.scalar_type());
 }
 
 }  // namespace softmax_ext::formulas

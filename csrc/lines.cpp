@@ -25,8 +25,8 @@ Lines::Lines(const Tensor& lead, DimSet dims) : lead_(lead), dims_(dims) {
 
 bool Lines::can_walk(const Tensor& tensor) const {
   return std::ranges::adjacent_find(reduced_, [&](int64_t slow, int64_t fast) {
-           return tensor.stride(slow) != tensor.stride(fast) * tensor.size(fast);
-         }) == reduced_.end();
+    return tensor.stride(slow) != tensor.stride(fast) * tensor.size(fast);
+  }) == reduced_.end();
 }
 
 bool Lines::is_dense(const Tensor& tensor) const {
@@ -40,8 +40,7 @@ Tensor Lines::regrouped(ScalarType dtype) const {
   for (int64_t dim = 0; dim < lead_.dim(); ++dim) {
     if (lead_.size(dim) == 1) order.push_back(dim);
   }
-  // The dims that were faster than all the reduced ones stay so, which keeps both copies in long
-  // runs.
+  // Dims that were faster than all the reduced ones stay so, which keeps both copies in runs.
   const auto faster = std::ranges::find_if(
       kept_, [&](int64_t dim) { return lead_.stride(dim) < lead_.stride(reduced_.back()); });
   order.append(kept_.begin(), faster);

@@ -10,9 +10,8 @@ namespace softmax_ext {
 
 class Lines {
  public:
-  // Dims are taken in the order in which they lie in `lead`. Those of size 1 are dropped, so
-  // trailing ones leave `inner` at 1 and the last-dim kernel runs on the same memory: the reshape
-  // shortcut.
+  // Dims are taken in the order in which they lie in `lead`. Those of size 1 are dropped, which is
+  // the reshape shortcut: with trailing ones `inner` is 1, and the last-dim kernel runs.
   Lines(const Tensor& lead, DimSet dims);
 
   int64_t outer = 1, length = 1, inner = 1;
@@ -26,8 +25,7 @@ class Lines {
   // Whether the lines come in the order of their indices.
   bool are_in_order() const { return std::ranges::is_sorted(kept_); }
 
-  // A new tensor of the lead's shape with the reduced dims moved together in memory: the permute
-  // route.
+  // For the permute route: a new tensor like the lead, with the reduced dims together in memory.
   Tensor regrouped(ScalarType dtype) const;
 
   // A tensor that broadcasts to the lead, or one with an element a line, in the lead's dims.

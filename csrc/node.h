@@ -16,8 +16,7 @@ using torch::autograd::variable_list;
 // `Rule` gives:
 //   kTensors, kSettings   how many tensors are saved, and how many numbers and flags
 //   name(settings)
-//   backward(grad, tensors, settings, wanted)   a gradient for each edge, of which `wanted` has a
-//   bit each
+//   backward(grad, tensors, settings, wanted)   a gradient an edge; `wanted` has a bit an edge
 template <class Rule>
 class BackwardNode final : public torch::autograd::TraceableFunction {
  public:
@@ -57,8 +56,9 @@ class BackwardNode final : public torch::autograd::TraceableFunction {
   }
 
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& args) const override {
-    for (size_t slot = 0; slot < saved_.size(); ++slot)
+    for (size_t slot = 0; slot < saved_.size(); ++slot) {
       args.collect(saved_[slot], is_output_[slot]);
+    }
     // As nested values they are part of the cache key, not inputs of the graph.
     for (const auto& setting : settings_) args.collect(setting, /*nested=*/true);
   }
@@ -69,8 +69,9 @@ class BackwardNode final : public torch::autograd::TraceableFunction {
     namespace compiled = torch::dynamo::autograd;
     for (auto& tensor : saved_) swap.before(tensor);
     std::vector<c10::IValue> arguments;
-    for (const at::Tensor& tensor : unpack())
+    for (const at::Tensor& tensor : unpack()) {
       arguments.push_back(tensor.defined() ? c10::IValue(tensor) : c10::IValue());
+    }
     arguments.insert(arguments.end(), settings_.begin(), settings_.end());
     arguments.emplace_back(wanted());
     std::vector<at::TypePtr> schema;
@@ -109,15 +110,17 @@ class BackwardNode final : public torch::autograd::TraceableFunction {
 
   Tensors unpack() {
     Tensors tensors;
-    for (size_t slot = 0; slot < tensors.size(); ++slot)
+    for (size_t slot = 0; slot < tensors.size(); ++slot) {
       tensors[slot] = saved_[slot].unpack(getptr());
+    }
     return tensors;
   }
 
   int64_t wanted() const {
     int64_t bits = 0;
-    for (size_t edge = 0; edge < num_outputs(); ++edge)
+    for (size_t edge = 0; edge < num_outputs(); ++edge) {
       bits |= int64_t{task_should_compute_output(edge)} << edge;
+    }
     return bits;
   }
 

@@ -65,8 +65,9 @@ bool parse(PyObject* object, MemoryFormat& value) {
 }
 
 bool parse(PyObject* object, at::DimVector& dims) {
-  if (!PyTuple_CheckExact(object) && !PyList_CheckExact(object))
+  if (!PyTuple_CheckExact(object) && !PyList_CheckExact(object)) {
     return parse(object, dims.emplace_back(0));
+  }
   for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i) {
     if (!parse(PySequence_Fast_GET_ITEM(object, i), dims.emplace_back(0))) return false;
   }
@@ -93,7 +94,8 @@ PyObject* enter(PyObject*, PyObject* const* objects, Py_ssize_t count) {
     // Handing over the GIL costs more than a tiny call holds it.
     const Tensor& input = std::get<0>(arguments);
     optional<pybind11::gil_scoped_release> release;
-    if (!input.is_cpu() || input.is_nested() || input.numel() > kTinyElements) release.emplace();
+    if (!input.is_cpu() || input.is_nested() || input.sym_numel().maybe_as_int() > kTinyElements)
+      release.emplace();
     result = std::apply([](const auto&... values) { return Op().call(values...); }, arguments);
   }
   return THPVariable_Wrap(std::move(result));

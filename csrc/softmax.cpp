@@ -1,5 +1,4 @@
-// Softmax and log-softmax below autograd: from checked arguments to a back end, by one of three
-// routes.
+// Softmax and log-softmax below autograd: from checked arguments to a back end, by some route.
 //   reshape  The reduced dims are innermost, so the rows kernel runs on the same memory.
 //   columns  They lie together further out, and are reduced where they lie.
 //   permute  For anything else, they are moved together and the result is moved back.
@@ -50,8 +49,8 @@ void fill_softmax(const Tensor& output, const Tensor& input, const Options& opti
   }
   route(output, options.dims,
         [&](const Backend& backend, const Lines& lines, const Tensor& target) {
-          backend.softmax(lines, target, readable(backend, lines, input, target), options);
-        });
+    backend.softmax(lines, target, readable(backend, lines, input, target), options);
+  });
 }
 
 void fill_gradient(const Tensor& result, const Tensor& grad, const Tensor& output,
@@ -64,9 +63,9 @@ void fill_gradient(const Tensor& result, const Tensor& grad, const Tensor& outpu
   }
   route(result, options.dims,
         [&](const Backend& backend, const Lines& lines, const Tensor& target) {
-          backend.softmax_backward(lines, target, readable(backend, lines, grad, target),
-                                   readable(backend, lines, output, target), options);
-        });
+    backend.softmax_backward(lines, target, readable(backend, lines, grad, target),
+                             readable(backend, lines, output, target), options);
+  });
 }
 
 template <bool Log, By Means>
@@ -81,7 +80,8 @@ Tensor softmax(const Tensor& input, IntArrayRef dim, optional<ScalarType> dtype,
     if (output.numel() > 0) fill_softmax(output, readable_as(input, options.dtype), options);
     return output;
   } else {
-    if (input.is_nested()) return formulas::softmax(input, options);
+    if (input.is_nested() || input.layout() != at::kStrided)
+      return formulas::softmax(input, options);
     Tensor output =
         at::empty_like(input, options.dtype, memory_format.value_or(MemoryFormat::Contiguous));
     return Means == By::kFormula ? output.copy_(formulas::softmax(input, options)) : output;

@@ -23,8 +23,9 @@ void invoke_parallel(int64_t begin, int64_t end, int64_t grain, const Body& body
     const int64_t count = end - begin, thread = omp_get_thread_num();
     const int64_t tasks = std::min<int64_t>(omp_get_num_threads(), (count + grain - 1) / grain);
     try {
-      if (thread < tasks)
+      if (thread < tasks) {
         body(begin + count * thread / tasks, begin + count * (thread + 1) / tasks);
+      }
     } catch (...) {
       std::call_once(first_error, [&] { error = std::current_exception(); });
     }

@@ -280,3 +280,11 @@ def test_options_accept_empty_and_0d_input(function, device, kind):
         results = value_and_gradient(lambda x, m=mask: function(x, mask=m, is_causal=True), input)
         assert [result.shape for result in results] == [shape, shape]
     verify_softmax(function, torch.randn((), device=device), mask=random_mask((), kind, device))
+
+
+def test_logits_of_minus_infinity_add_nothing_to_the_gradient_of_a_scale(device):
+    scale = torch.tensor(2.0, device=device, requires_grad=True)
+    logits = torch.tensor([1, 2, -torch.inf], device=device)
+    (with_them,) = torch.autograd.grad(ext.softmax(logits, scale=scale)[0], scale)
+    (without,) = torch.autograd.grad((logits[:2].double() * scale).softmax(0)[0], scale)
+    torch.testing.assert_close(with_them, without)

@@ -2,10 +2,12 @@
 
 import io
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo import compiled_autograd
 from torch._dynamo.testing import AotEagerAndRecordGraphs
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_softmax_ext as ext
 from tests.support import assert_identical, class_targets, restrided, value_and_gradient
@@ -212,3 +214,22 @@ def test_fx_traces_the_functions_and_modules():
     model = torch.nn.Sequential(ext.Softmax(0), ext.LogSoftmax(scale=0.5))
     input = torch.randn(3, 5)
     assert_identical(torch.fx.symbolic_trace(model)(input), model(input))
+
+
+def test_a_numpy_scale_compiles_without_a_graph_break():
+    module, x = ext.Softmax(scale=1 / np.sqrt(64)), torch.randn(3, 9)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x), ext.softmax(x, scale=0.125))
+
+
+def test_symbolic_sizes_inside_a_transform_can_be_traced():
+    gradient = torch.func.grad(lambda x: ext.softmax(x)[..., 0].sum())
+    graph = make_fx(gradient, tracing_mode="symbolic")(torch.randn(3, 9))
+    x = torch.randn(4, 7)
+    torch.testing.assert_close(graph(x), gradient(x))
+
+
+def test_the_raw_op_can_be_scripted():
+    unit = torch.jit.CompilationUnit("def f(x): return torch.ops.softmax_ext.softmax(x, [0])")
+    x = torch.randn(3, 9)
+    assert torch.equal(unit.f(x), ext.softmax(x, 0))

@@ -275,3 +275,12 @@ def test_a_target_out_of_range_is_an_error(device, backend, shape, bad):
     error, message = (IndexError, str(bad)) if backend == "cpu" else (Exception, "(?i)target")
     with pytest.raises(error, match=message):
         ext.cross_entropy(input, target, torch.ones(shape[1]))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_the_gradient_at_a_nearly_certain_target_keeps_its_digits_on_the_cpu(create_graph):
+    logits = torch.tensor([[20.0, 0.0]], requires_grad=True)
+    loss = ext.cross_entropy(logits, torch.tensor([0]))
+    (gradient,) = torch.autograd.grad(loss, logits, create_graph=create_graph)
+    miss = torch.tensor(-20.0, dtype=torch.float64).sigmoid()
+    torch.testing.assert_close(gradient[0].double(), torch.stack([-miss, miss]), rtol=1e-5, atol=0)

@@ -204,3 +204,8 @@ def test_a_function_mode_sees_the_call(function):
         output = function(input)
     assert any(function.__name__ in name for name in seen)
     assert_identical(output, function(input))
+
+
+def test_a_layout_with_no_kernel_is_computed_by_stock_torch():
+    x = torch.randn(3, 9)
+    torch.testing.assert_close(ext.softmax(x.to_mkldnn()).to_dense(), ext.softmax(x))

@@ -13,13 +13,20 @@ _ops = torch.ops.softmax_ext
 _NONE = type(None)
 _TENSOR = (Tensor,)
 _INTEGER = (int, torch.SymInt, Integral)
-_NUMBER = (float, torch.SymFloat, *_INTEGER, Real)
+_NUMBER = (float, torch.SymFloat, *_INTEGER)
 
 
 def _expect(name: str, value: object, types: tuple[type, ...], description: str) -> None:
     # A proxy of torch.fx.symbolic_trace may stand for anything.
     if not isinstance(value, (*types, torch.fx.Proxy)):
-        raise TypeError(f"{name} must be {description}, not {type(value).__name__}")
+        raise TypeError(f"{name} must be {description}, not {type(value)}")
+
+
+def _plain_number(value: Any) -> Any:
+    """The ops do not take NumPy's numbers, which Dynamo presents as arrays with no dims."""
+    is_array = type(value).__name__ == "ndarray" and value.ndim == 0
+    is_other_real = isinstance(value, Real) and not isinstance(value, (float, int))
+    return float(value) if is_array or is_other_real else value
 
 
 def _prepare_dtensor(**tensors: Any) -> list[Any]:
@@ -49,13 +56,12 @@ def softmax(
             raise TypeError("dim must be an int or a tuple of ints, not bool")
         _expect("dim", each, _INTEGER, "an int or a tuple of ints")
     _expect("dtype", dtype, (torch.dtype, _NONE), "a torch.dtype or None")
+    scale = _plain_number(scale)
     _expect("scale", scale, (_NONE, *_TENSOR, *_NUMBER), "a real number, a Tensor or None")
     _expect("mask", mask, (*_TENSOR, _NONE), "a Tensor or None")
     _expect("is_causal", is_causal, (bool, torch.SymBool), "a bool")
     _expect("safe", safe, (bool, _NONE), "a bool or None")
     _expect("memory_format", memory_format, (torch.memory_format,), "a torch.memory_format")
-    if isinstance(scale, Real) and not isinstance(scale, float):
-        scale = float(scale)  # The op does not take NumPy's numbers.
 
     if torch.onnx.is_in_onnx_export():
         safe = mask is not None or is_causal if safe is None else safe
@@ -81,6 +87,7 @@ def cross_entropy(
     _expect("weight", weight, (*_TENSOR, _NONE), "a Tensor or None")
     _expect("ignore_index", ignore_index, _INTEGER, "an int")
     _expect("reduction", reduction, (str,), "a str")
+    label_smoothing = _plain_number(label_smoothing)
     _expect("label_smoothing", label_smoothing, _NUMBER, "a number")
     _expect("dtype", dtype, (torch.dtype, _NONE), "a torch.dtype or None")
 

@@ -1,7 +1,6 @@
 """Loads the compiled library, which registers ``torch.ops.softmax_ext``."""
 
 import importlib
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -9,12 +8,13 @@ import torch
 
 def _load() -> None:
     folder = Path(__file__).parent
-    if find_spec("torch_softmax_ext._C") is None:
+    stamp = folder / "_C.torch-version"
+    if not stamp.exists():
         raise ImportError(
             f"{folder} is an unbuilt source folder, and shadows any installed torch_softmax_ext. "
             "Run Python from another directory, or build this folder with `pip install -e .`"
         )
-    built_for = (folder / "_C.torch-version").read_text()
+    built_for = stamp.read_text()
     if built_for != torch.__version__.partition("+")[0]:
         raise ImportError(
             f"torch_softmax_ext was built for torch {built_for}, but this is torch "

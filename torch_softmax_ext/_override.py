@@ -1,6 +1,13 @@
 """Serves torch's own softmax and log-softmax with this package's kernels."""
 
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
 from . import _C
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class override:
@@ -30,6 +37,18 @@ class override:
 
     def __exit__(self, *exception: object) -> None:
         self._hold(-1)
+
+    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+        """As a decorator, it is on only while the function runs."""
+        self.__enter__()
+        self.__exit__()
+
+        @wraps(function)
+        def overridden(*args: P.args, **kwargs: P.kwargs) -> T:
+            with self:
+                return function(*args, **kwargs)
+
+        return overridden
 
     @staticmethod
     def _hold(change: int) -> None:

@@ -80,10 +80,10 @@ void run_in(const CrossEntropy& call) {
   const Targets<C> targets(call.loss);
   traverse<C>(call.loss.shape, call.loss.input, targets.work(),
               [&](const auto& tile, Scratch<C>& scratch) {
-                targets.each_part(tile, [&](const auto& part, bool ignored) {
-                  find_losses(call, targets, part, ignored, scratch);
-                });
-              });
+    targets.each_part(tile, [&](const auto& part, bool ignored) {
+      find_losses(call, targets, part, ignored, scratch);
+    });
+  });
 }
 
 }  // namespace

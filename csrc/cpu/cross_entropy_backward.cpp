@@ -51,16 +51,14 @@ class Gradient {
   void write_chunk(const Tile& chunk, Scratch<C>& scratch) const {
     const auto logits = chunk.read(call_.loss.input, scratch[kLogits]);
     const auto write_with = [&](const auto& subtract_spread) {
-      chunk.write(
-          call_.result, scratch[kLogits],
-          [logits, subtract_spread, this](int64_t strand) SOFTMAX_EXT_INLINE {
-            return [x = logits(strand), peak = Tile::get(peak_, strand),
-                    factor = Tile::get(factor_, strand), live = Tile::get(points_.counted, strand),
-                    subtract = subtract_spread(strand)](int64_t at) SOFTMAX_EXT_INLINE {
-              return subtract(at, exp_nonpositive(x(at) - peak) * factor) & live;
-            };
-          },
-          chunk.lookahead(call_.loss.input, 1), chunk.lookahead(call_.result, 1));
+      chunk.write(call_.result, scratch[kLogits],
+                  [logits, subtract_spread, this](int64_t strand) SOFTMAX_EXT_INLINE {
+        return [x = logits(strand), peak = Tile::get(peak_, strand),
+                factor = Tile::get(factor_, strand), live = Tile::get(points_.counted, strand),
+                subtract = subtract_spread(strand)](int64_t at) SOFTMAX_EXT_INLINE {
+          return subtract(at, exp_nonpositive(x(at) - peak) * factor) & live;
+        };
+      }, chunk.lookahead(call_.loss.input, 1), chunk.lookahead(call_.result, 1));
     };
     if (!targets_.are_spread()) {
       return write_with([](int64_t) { return [](int64_t, Vec<C> value) { return value; }; });
@@ -71,8 +69,7 @@ class Gradient {
     });
   }
 
-  // Overwrites each target's entry. Near a probability of 1 it comes from expm1, and keeps its
-  // digits.
+  // Overwrites each target's entry. Near a probability of 1, expm1 keeps its digits.
   void write_points() {
     PerLine<C> entries;
     tile_.derive(entries, [&](int64_t slot) {
@@ -108,14 +105,13 @@ void run_in(const CrossEntropyBackward& call) {
   const C smoothing_mass = targets.smoothing_mass();
   traverse<C>(call.loss.shape, call.loss.input, targets.work(),
               [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
-                targets.each_part(tile, [&](const Tile& part, bool ignored) {
-                  if (!ignored)
-                    return Gradient<Tile>(call, targets, part).write(smoothing_mass, scratch);
-                  each_chunk(part, scratch, 1, [&](const Tile& chunk, Scratch<C>& scratch) {
-                    chunk.fill_zeros(call.result, scratch[kLogits]);
-                  });
-                });
-              });
+    targets.each_part(tile, [&](const Tile& part, bool ignored) {
+      if (!ignored) return Gradient<Tile>(call, targets, part).write(smoothing_mass, scratch);
+      each_chunk(part, scratch, 1, [&](const Tile& chunk, Scratch<C>& scratch) {
+        chunk.fill_zeros(call.result, scratch[kLogits]);
+      });
+    });
+  });
 }
 
 }  // namespace

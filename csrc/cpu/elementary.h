@@ -30,8 +30,8 @@ SOFTMAX_EXT_INLINE inline Vec<C> polynomial(Vec<C> x, const std::array<C, N>& co
     // Even and odd terms apart, which halves a long chain of dependent steps.
     const auto every_other = [&]<size_t... I>(size_t first, std::index_sequence<I...>)
                                  SOFTMAX_EXT_INLINE {
-                                   return horner(x * x, std::array{coefficients[first + 2 * I]...});
-                                 };
+      return horner(x * x, std::array{coefficients[first + 2 * I]...});
+    };
     const Vec<C> rest = fmadd(every_other(2, std::make_index_sequence<(N - 1) / 2>()), x,
                               every_other(1, std::make_index_sequence<N / 2>()));
     return fmadd(rest, x, Vec<C>(coefficients[0]));

@@ -28,8 +28,7 @@ class Visibility {
   Tile near() const { return tile_.elements(0, reach_); }
   Tile far() const { return tile_.elements(reach_, tile_.length - reach_); }
 
-  // Calls body(hide), where hide(strand)(at, value, fill) puts `fill` in the hidden lanes of
-  // near().
+  // Calls body(hide), where hide(strand)(at, value, fill) fills the hidden lanes of near().
   template <class Body>
   SOFTMAX_EXT_INLINE void apply(C* buffer, const Body& body) const {
     const Tile tile = near();
@@ -57,9 +56,9 @@ class Visibility {
     const auto visible = [keep, masked, last_seen = +last_seen](int64_t strand) SOFTMAX_EXT_INLINE {
       return [masked, mask = keep(strand), last = Tile::get(last_seen, strand)](int64_t at)
                  SOFTMAX_EXT_INLINE {
-                   const Vec<C> seen = Tile::Sweep::position(at) <= last;
-                   return masked ? seen & mask(at) : seen;
-                 };
+        const Vec<C> seen = Tile::Sweep::position(at) <= last;
+        return masked ? seen & mask(at) : seen;
+      };
     };
     tile.sweep().map(visible, keep);
   }

@@ -27,8 +27,9 @@ struct Partials {
 
   Vec<C> largest(int64_t statistic) const {
     Vec<C> result = (*this)(0, statistic);
-    for (int64_t chunk = 1; chunk < chunks; ++chunk)
+    for (int64_t chunk = 1; chunk < chunks; ++chunk) {
       result = clamp_min(result, (*this)(chunk, statistic));
+    }
     return result;
   }
 

@@ -36,8 +36,8 @@ struct Read {
   // Lanes from `count` on repeat the last element.
   SOFTMAX_EXT_INLINE static void strided(T* memory, int64_t stride, C* staged, int64_t count) {
     store(staged, from_lanes<C>([&](int64_t u) SOFTMAX_EXT_INLINE {
-            return load_one<C>(memory + std::min(u, count - 1) * stride);
-          }));
+      return load_one<C>(memory + std::min(u, count - 1) * stride);
+    }));
   }
 };
 
@@ -81,8 +81,9 @@ void move(T* data, const Patch patch, const Staging<C> staging) {
   const int64_t across = patch.across, stride = patch.along_stride, pitch = staging.pitch;
   const int64_t staged_last = staging.overlaps ? patch.along - lanes : (patch.along - 1) & -lanes;
   const auto each_block = [&](const auto& body) SOFTMAX_EXT_INLINE {
-    for (int64_t i = 0; i < patch.blocks; ++i)
+    for (int64_t i = 0; i < patch.blocks; ++i) {
       body(data + i * patch.block_stride, staging.data + i * staging.block_pitch);
+    }
   };
   const auto each_across = [&](T* memory, C* staged, const auto& body) SOFTMAX_EXT_INLINE {
     for (int64_t v = 0; v < across; ++v) body(memory + v * patch.across_stride, staged + v * pitch);
@@ -116,8 +117,9 @@ void move(T* data, const Patch patch, const Staging<C> staging) {
   } else if (stride == 1) {
     each_run([&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
       int64_t u = 0;
-      for (; u + 2 * lanes <= patch.along; u += 2 * lanes)
+      for (; u + 2 * lanes <= patch.along; u += 2 * lanes) {
         Move::two_straight(memory + u, staged + u);
+      }
       if (u + lanes < patch.along) Move::straight(memory + u, staged + u);
       if (u < patch.along) Move::straight(memory + patch.along - lanes, staged + staged_last);
     });

@@ -23,11 +23,11 @@ typename Tile::Values load_logits(const Softmax& call, const Visibility<Tile>& v
     visibility.apply(scratch[kMask], [&](const auto& hide) {
       const auto formula = [=, factor = Vec<C>(call.masking.scale)](int64_t strand)
                                SOFTMAX_EXT_INLINE {
-                                 return [x = input(strand), factor, add = add_bias(strand),
-                                         hide = hide(strand)](int64_t at) SOFTMAX_EXT_INLINE {
-                                   return hide(at, add(at, x(at) * factor), Vec<C>(-kInfinity<C>));
-                                 };
-                               };
+        return [x = input(strand), factor, add = add_bias(strand), hide = hide(strand)](int64_t at)
+                   SOFTMAX_EXT_INLINE {
+          return hide(at, add(at, x(at) * factor), Vec<C>(-kInfinity<C>));
+        };
+      };
       PerLine<C> unwanted;
       find_peaks(tile, peaks ? peaks : unwanted, formula, logits);
     });
@@ -107,9 +107,9 @@ struct Probabilities {
     });
     write_output(call, tile, scratch, held, C(0),
                  [factors = +factors](int64_t strand) SOFTMAX_EXT_INLINE {
-                   return [factor = Tile::get(factors, strand)](Vec<C> exponential)
-                              SOFTMAX_EXT_INLINE { return exponential * factor; };
-                 });
+      return [factor = Tile::get(factors, strand)](Vec<C> exponential)
+                 SOFTMAX_EXT_INLINE { return exponential * factor; };
+    });
   }
 };
 
@@ -143,9 +143,9 @@ struct LogProbabilities {
     });
     write_output(call, tile, scratch, held, -kInfinity<C>,
                  [peaks = +stats[kPeak], log_sums = +log_sums](int64_t strand) SOFTMAX_EXT_INLINE {
-                   return [peak = Tile::get(peaks, strand), log_sum = Tile::get(log_sums, strand)](
-                              Vec<C> x) SOFTMAX_EXT_INLINE { return (x - peak) - log_sum; };
-                 });
+      return [peak = Tile::get(peaks, strand), log_sum = Tile::get(log_sums, strand)](Vec<C> x)
+                 SOFTMAX_EXT_INLINE { return (x - peak) - log_sum; };
+    });
   }
 };
 
@@ -154,14 +154,14 @@ void run_in(const Softmax& call) {
   const int64_t buffers = call.masking.mask || call.masking.query ? kBufferCount : 1;
   traverse<C>(call.shape, call.input, {buffers},
               [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
-                if (call.log) return normalise(tile, scratch, LogProbabilities<Tile>{call});
-                if (tile.tiling.chunks.parts() == 1 || tile.elements(0, 1).borrow(call.output) ||
-                    tile.buffer_size() * int64_t{sizeof(C)} > kMaxKeptBytes) {
-                  return normalise(tile, scratch, Probabilities<Tile>{call});
-                }
-                Scratch<C> kept(1, tile.buffer_size());
-                normalise(tile, scratch, Probabilities<Tile>{call, tile.in(kept[0])});
-              });
+    if (call.log) return normalise(tile, scratch, LogProbabilities<Tile>{call});
+    if (tile.tiling.chunks.parts() == 1 || tile.elements(0, 1).borrow(call.output) ||
+        tile.buffer_size() * int64_t{sizeof(C)} > kMaxKeptBytes) {
+      return normalise(tile, scratch, Probabilities<Tile>{call});
+    }
+    Scratch<C> kept(1, tile.buffer_size());
+    normalise(tile, scratch, Probabilities<Tile>{call, tile.in(kept[0])});
+  });
 }
 
 }  // namespace

@@ -38,14 +38,10 @@ struct Gradient {
                tile.lookahead(call.result, 0));
     } else {
       visibility.apply(scratch[kMask], [&](const auto& hide) {
-        near.sum(
-            stats[kSum],
-            [=](int64_t strand) SOFTMAX_EXT_INLINE {
-              return
-                  [g = held.grad(strand), y = held.output(strand), hide = hide(strand)](int64_t at)
-                      SOFTMAX_EXT_INLINE { return hide(at, g(at) * y(at), Vec<C>(0)); };
-            },
-            kDiscard, tile.lookahead(call.result, 0));
+        near.sum(stats[kSum], [=](int64_t strand) SOFTMAX_EXT_INLINE {
+          return [g = held.grad(strand), y = held.output(strand), hide = hide(strand)](int64_t at)
+                     SOFTMAX_EXT_INLINE { return hide(at, g(at) * y(at), Vec<C>(0)); };
+        }, kDiscard, tile.lookahead(call.result, 0));
       });
     }
     if (call.masking.safe) {
@@ -68,22 +64,23 @@ struct Gradient {
   void finish(const Tile& tile, Scratch<C>& scratch, Held held, Stats& stats) const {
     const Visibility visibility(tile, call.masking);
     visibility.apply(scratch[kMask], [&](const auto& hide) {
-      visibility.near().write(
-          call.result, scratch[kGrad],
-          [=, sums = +stats[kSum], lives = +stats[kLive],
-           scale = Vec<C>(call.masking.scale)](int64_t strand) SOFTMAX_EXT_INLINE {
-            return [g = held.grad(strand), y = held.output(strand), hide = hide(strand),
-                    sum = Tile::get(sums, strand), scale,
-                    live = Tile::get(lives, strand) != Vec<C>(0)](int64_t at) SOFTMAX_EXT_INLINE {
-              const Vec<C> grad = g(at), output = y(at);
-              const Vec<C> result =
-                  Log ? fmadd(exp_nonpositive(output), sum.neg(), grad) : output * (grad - sum);
-              return hide(at, (result * scale) & live, Vec<C>(0));
-            };
-          });
+      visibility.near().write(call.result, scratch[kGrad],
+                              [=, sums = +stats[kSum], lives = +stats[kLive],
+                               scale = Vec<C>(call.masking.scale)](int64_t strand)
+                                  SOFTMAX_EXT_INLINE {
+        return [g = held.grad(strand), y = held.output(strand), hide = hide(strand),
+                sum = Tile::get(sums, strand), scale,
+                live = Tile::get(lives, strand) != Vec<C>(0)](int64_t at) SOFTMAX_EXT_INLINE {
+          const Vec<C> grad = g(at), output = y(at);
+          const Vec<C> result =
+              Log ? fmadd(exp_nonpositive(output), sum.neg(), grad) : output * (grad - sum);
+          return hide(at, (result * scale) & live, Vec<C>(0));
+        };
+      });
     });
-    if (const Tile far = visibility.far(); far.length > 0)
+    if (const Tile far = visibility.far(); far.length > 0) {
       far.fill_zeros(call.result, scratch[kGrad]);
+    }
   }
 };
 
@@ -111,16 +108,16 @@ template <class C>
 void run_in(const SoftmaxBackward& call) {
   traverse<C>(call.shape, call.grad, {kBufferCount, /*is_light=*/!call.log},
               [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
-                if (call.log) return normalise(tile, scratch, Gradient<Tile, true>{call});
-                if constexpr (Tile::kRows) {
-                  const auto& [scale, mask, query, safe] = call.masking;
-                  if (scale == 1 && !mask && !query && !safe && tile.tiling.chunks.parts() == 1 &&
-                      tile.length >= kUnroll * Tile::lanes) {
-                    return write_rows_at_once(call, tile, scratch);
-                  }
-                }
-                normalise(tile, scratch, Gradient<Tile, false>{call});
-              });
+    if (call.log) return normalise(tile, scratch, Gradient<Tile, true>{call});
+    if constexpr (Tile::kRows) {
+      const auto& [scale, mask, query, safe] = call.masking;
+      if (scale == 1 && !mask && !query && !safe && tile.tiling.chunks.parts() == 1 &&
+          tile.length >= kUnroll * Tile::lanes) {
+        return write_rows_at_once(call, tile, scratch);
+      }
+    }
+    normalise(tile, scratch, Gradient<Tile, false>{call});
+  });
 }
 
 }  // namespace

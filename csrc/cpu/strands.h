@@ -30,8 +30,7 @@ struct Strands {
   }
 };
 
-// Memory that a later pass will need, laid out like strands. A pass prefetches as much as it
-// computes.
+// Memory that a later pass will need. A pass prefetches as much of it as it computes.
 template <class C, bool Rows>
 struct Lookahead {
   uintptr_t address;

@@ -61,8 +61,7 @@ union Uninitialised {
   Value at[N];
 };
 
-// N vectors, `Span` elements apart, folded. All are made before any is kept, so that their work
-// overlaps.
+// N vectors, `Span` elements apart, folded. All are made before any is kept, so they overlap.
 template <int N, int64_t Span, class Make, class Put, class Fold>
 SOFTMAX_EXT_INLINE inline auto unrolled(int64_t at, const Make& make, const Put& put,
                                         const Fold& fold) {
@@ -167,9 +166,9 @@ struct RowSweep {
     for (int64_t spare = 0; spare < 3; ++spare) partials.at[count + spare] = start;
     for (int64_t strand = 0; strand < count; strand += 4) {
       const Value* four = partials.at + strand;
-      each_part([&](C* statistic, auto... vectors)
-                    SOFTMAX_EXT_INLINE { fold_each(statistic + strand, {vectors...}, fold); },
-                results, four[0], four[1], four[2], four[3]);
+      each_part([&](C* statistic, auto... vectors) SOFTMAX_EXT_INLINE {
+        fold_each(statistic + strand, {vectors...}, fold);
+      }, results, four[0], four[1], four[2], four[3]);
     }
   }
 };
@@ -221,12 +220,10 @@ struct ColumnSweep {
             blocks.at[strand] = sum;
             continue;
           }
-          each_part(
-              [&](C* statistic, Vec<C> part) SOFTMAX_EXT_INLINE {
-                C* total = statistic + strand * kLanes<C>;
-                store(total, begin == 0 ? part : fold(load<C>(total), part));
-              },
-              results, sum);
+          each_part([&](C* statistic, Vec<C> part) SOFTMAX_EXT_INLINE {
+            C* total = statistic + strand * kLanes<C>;
+            store(total, begin == 0 ? part : fold(load<C>(total), part));
+          }, results, sum);
         }
         return at + N;
       };

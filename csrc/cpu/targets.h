@@ -93,8 +93,8 @@ class Targets {
         soft ? tile.read(loss_.target, scratch[kProbabilities]) : tile.in(scratch[kProbabilities]);
     const auto weights = weighted ? tile.read(*weights_, scratch[kWeights], /*shared=*/true)
                                   : tile.in(scratch[kWeights]);
-    return [=, sharp = Vec<C>(sharp),
-            uniform = Vec<C>(uniform)](int64_t strand) SOFTMAX_EXT_INLINE {
+    return [=, sharp = Vec<C>(sharp), uniform = Vec<C>(uniform)](int64_t strand)
+               SOFTMAX_EXT_INLINE {
       return [=, q = probabilities(strand), w = weights(strand)](int64_t at) SOFTMAX_EXT_INLINE {
         const Vec<C> mass = soft ? fmadd(q(at), sharp, uniform) : uniform;
         return weighted ? mass * w(at) : mass;

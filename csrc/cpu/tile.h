@@ -2,9 +2,8 @@
 //
 // Kernels see a tile as strands of vectors, and so are written once for both orientations:
 //   rows     A strand is a line. Its lanes share one statistic.
-//   columns  A strand is as many lines as a vector has lanes, each with its own statistic. Other
-//   dims
-//            arrive this way, and so do narrow rows, transposed.
+//   columns  A strand is as many lines as a vector has lanes, each with its own statistic.
+//            Other dims arrive this way, and so do narrow rows, transposed.
 // Strands are used where they lie if they can be, and are otherwise staged in scratch.
 #pragma once
 
@@ -47,14 +46,14 @@ struct Tile {
   // Entries of a PerLine array. Columns that do not fill their last vector repeat some lines.
   int64_t slots() const { return Rows ? strands() : strands() * lanes; }
   Sweep sweep() const {
-    if constexpr (Rows)
+    if constexpr (Rows) {
       return {strands(), length, tiling.is_short};
-    else
+    } else {
       return {strands(), length};
+    }
   }
 
-  // Scratch holds the tile as rows or as columns too. An odd pitch spreads it over the cache's
-  // sets.
+  // The tile's layout in scratch. An odd pitch spreads columns over the cache's sets.
   int64_t pitch() const { return Rows ? (length + lanes - 1) & -lanes : (strands() | 1) * lanes; }
   int64_t buffer_size() const { return (Rows ? strands() : length) * pitch(); }
   Values in(C* buffer) const { return {buffer, pitch()}; }
@@ -70,9 +69,7 @@ struct Tile {
   SOFTMAX_EXT_INLINE Place place(const Operand& operand) const {
     const int64_t* strides = operand.strides.data();
     Place place{first * strides[tiling.line_dim], 0, strides[tiling.line_dim]};
-    size_t dim = 0;
-    do place.origin += index[dim] * strides[dim];
-    while (++dim < index.size());
+    for (size_t dim = 0; dim < index.size(); ++dim) place.origin += index[dim] * strides[dim];
     if (blocks > 1) place.block_stride = strides[tiling.block_dim];
     return place;
   }
@@ -82,8 +79,8 @@ struct Tile {
   // body(slot, block, line) for each slot.
   template <class Body>
   SOFTMAX_EXT_INLINE void each_slot(const Body& body) const {
-    const int64_t padded = Rows ? count : block_strands() * lanes,
-                  whole = Rows ? count : count & -lanes;
+    const int64_t padded = Rows ? count : block_strands() * lanes;
+    const int64_t whole = Rows ? count : count & -lanes;
     const int64_t overlap = count < lanes ? 0 : padded - count;
     for (int64_t block = 0, slot = 0, end = blocks, top = count - 1; block < end; ++block) {
       for (int64_t i = 0; i < whole; ++i) body(slot++, block, i);
@@ -94,8 +91,9 @@ struct Tile {
   // result[slot] = formula(slot), a vector of slots at a time.
   template <class Formula>
   SOFTMAX_EXT_INLINE void derive(C* result, const Formula& formula) const {
-    for (int64_t slot = 0, end = slots(); slot < end; slot += lanes)
+    for (int64_t slot = 0, end = slots(); slot < end; slot += lanes) {
       store(result + slot, formula(slot));
+    }
   }
 
   void fill(C* statistic, C value) const {
@@ -173,8 +171,8 @@ struct Tile {
   // Prefetches the operand's part of this tile, or of the one that probably comes `tiles` later.
   SOFTMAX_EXT_INLINE Lookahead<C, Rows> lookahead(const Operand& operand, int64_t tiles) const {
     const Place lines = place(operand);
-    const int64_t bytes = c10::elementSize(operand.dtype),
-                  start = lines.origin + begin * operand.step;
+    const int64_t bytes = c10::elementSize(operand.dtype);
+    const int64_t start = lines.origin + begin * operand.step;
     const auto address = reinterpret_cast<uintptr_t>(operand.data) + start * bytes;
     // A chunk's result is written long after this pass.
     if (tiles == 0 && tiling.chunks.parts() > 1) return {address, 0, 0};
@@ -198,8 +196,9 @@ struct Tile {
     const Place lines = place(operand);
     C* __restrict data = static_cast<C*>(operand.data);
     if (lines.line_stride == 1 && slots() == count) {
-      for (int64_t line = 0, end = count; line < end; ++line)
+      for (int64_t line = 0, end = count; line < end; ++line) {
         copy(data[lines.origin + line], statistic[line]);
+      }
     } else {
       each_slot([&](int64_t slot, int64_t block, int64_t line) {
         copy(data[lines(block, line)], statistic[slot]);
@@ -210,8 +209,8 @@ struct Tile {
   void move(void (*direction)(const Patch&, const Staging<C>&), const Operand& operand,
             C* buffer) const {
     const Place lines = place(operand);
-    const int64_t start = lines.origin + begin * operand.step,
-                  block_pitch = block_strands() * (Rows ? pitch() : lanes);
+    const int64_t start = lines.origin + begin * operand.step;
+    const int64_t block_pitch = block_strands() * (Rows ? pitch() : lanes);
     void* data = static_cast<char*>(operand.data) + start * c10::elementSize(operand.dtype);
     if constexpr (Rows) {
       if (operand.step == 1 && blocks == 1 && lines.line_stride == pitch() && length == pitch()) {

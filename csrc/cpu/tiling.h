@@ -46,9 +46,8 @@ struct Work {
   bool is_light = false;  // It has no exponential to hide a transpose or a wait for memory behind.
 };
 
-// The work, the length and inner size alone decide the order of additions, so results depend
-// neither on the number of lines or threads nor on the layout of `source`, the operand that is
-// read.
+// The work, the length and the inner size alone decide the order of additions. So results depend
+// neither on the number of lines or threads, nor on the layout of `source`, which is read.
 Tiling choose_tiling(const Shape& shape, const Operand& source, Work work, int64_t lanes,
                      int64_t element_bytes);
 

@@ -72,20 +72,17 @@ void traverse(const Shape& shape, const Operand& source, Work work, const Body& 
   }
 }
 
-// body(chunk, scratch) for each chunk of a tile. Long lines get scratch of their own, with
-// `buffers`.
+// body(chunk, scratch) for each chunk of a tile. Long lines get `buffers` of their own.
 template <class Tile, class C, class Body>
 void each_chunk(const Tile& tile, Scratch<C>& scratch, int64_t buffers, const Body& body,
                 bool backwards = false) {
   const Split& chunks = tile.tiling.chunks;
   if (chunks.parts() == 1) return body(tile, scratch);
   const Tile largest = tile.elements(0, chunks.largest());
-  in_parallel<C>(
-      chunks.parts(), largest.slots() * largest.length, buffers, largest.buffer_size(),
-      [&](int64_t part, Scratch<C>& own) {
-        body(tile.elements(chunks.begin(part), chunks.size(part)), own);
-      },
-      backwards);
+  in_parallel<C>(chunks.parts(), largest.slots() * largest.length, buffers, largest.buffer_size(),
+                 [&](int64_t part, Scratch<C>& own) {
+    body(tile.elements(chunks.begin(part), chunks.size(part)), own);
+  }, backwards);
 }
 
 // The statistics of a tile's long lines, found chunk by chunk and then merged.
@@ -143,14 +140,13 @@ void normalise(const Tile& tile, Scratch<typename Tile::C>& scratch, const Kerne
   }
   ChunkStatistics merged(tile, scratch, kernel);
   // Backwards, since the last chunks are the ones still in cache.
-  each_chunk(
-      tile, scratch, Kernel::kBuffers,
-      [&](const Tile& chunk, auto& scratch) {
-        typename Kernel::Stats stats;
-        merged.recall(chunk, stats);
-        kernel.finish(chunk, scratch, kernel.reload(chunk, scratch), stats);
-      },
-      /*backwards=*/true);
+  each_chunk(tile, scratch, Kernel::kBuffers,
+             [&](const Tile& chunk, auto& scratch) {
+    typename Kernel::Stats stats;
+    merged.recall(chunk, stats);
+    kernel.finish(chunk, scratch, kernel.reload(chunk, scratch), stats);
+  },
+             /*backwards=*/true);
 }
 
 }  // namespace softmax_ext::cpu::CPU_CAPABILITY

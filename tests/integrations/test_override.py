@@ -144,3 +144,14 @@ def test_the_import_changes_nothing_and_a_process_wide_override_is_silent():
     # Torch warns once in a process, so only a new one can show that it does not.
     run = subprocess.run([sys.executable, "-c", WHOLE_PROCESS], capture_output=True, text=True)
     assert (run.returncode, run.stdout, run.stderr) == (0, "", "")
+
+
+def test_as_a_decorator_it_is_on_only_while_the_function_runs():
+    def near_zero():
+        return torch.tensor([17.0, 0.0]).log_softmax(0)[0].item()
+
+    stock = near_zero()
+    decorated = ext.override()(near_zero)
+    assert near_zero() == stock
+    assert decorated() == decorated() == pytest.approx(-4.14e-8, rel=1e-3, abs=0)
+    assert near_zero() == stock

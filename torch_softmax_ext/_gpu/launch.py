@@ -37,7 +37,7 @@ def launch(
 ) -> None:
     """Runs an op that computes in `dtype`: one launch, or two if its rows are split."""
     tiling, programs, warps = plan_for(shape, work, device)
-    run = _interpret if device.type == "cpu" else _run_remembered
+    run = _interpret if INTERPRETED or device.type == "cpu" else _run_remembered
     partials = None
     if work.summarizes and tiling.splits > 1:
         size = shape[0] * shape[2] * SUMMARY_SIZE.value * tiling.splits
