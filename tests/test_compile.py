@@ -230,6 +230,8 @@ def test_symbolic_sizes_inside_a_transform_can_be_traced():
 
 
 def test_the_raw_op_can_be_scripted():
-    unit = torch.jit.CompilationUnit("def f(x): return torch.ops.softmax_ext.softmax(x, [0])")
+    def columns(x):
+        return torch.ops.softmax_ext.softmax(x, [0])
+
     x = torch.randn(3, 9)
-    assert torch.equal(unit.f(x), ext.softmax(x, 0))
+    assert torch.equal(torch.jit.script(columns)(x), ext.softmax(x, 0))

@@ -23,19 +23,24 @@ class _Rule(NamedTuple):
 
 
 def _index_gradient(p: Tensor, label: Tensor, rule: _Rule) -> Tensor:
-    """``(p - target) / divisor``, for ``p`` of shape (outer, classes, inner)."""
+    """``grad_scale * (p - target) / divisor``, for ``p`` of shape (outer, classes, inner)."""
     outer, classes, inner = p.shape
-    counted = label != rule.ignore_label
-    index = torch.where(counted, label, 0) if rule.use_ignore else label
-    elsewhere = rule.smooth_alpha / max(classes - 1, 1)
-    # gather is also the range check.
-    at_label = p.gather(1, index) - 1 + rule.smooth_alpha
-    gradient = (p - elsewhere).scatter(1, index, at_label)
-    if rule.use_ignore:
-        gradient = torch.where(counted, gradient, 0)
+    factor: float | Tensor
     if rule.normalization == "valid":
-        return gradient / counted.sum().clamp(min=1)
-    return gradient / (outer * inner if rule.normalization == "batch" else inner)
+        factor = rule.grad_scale / (label != rule.ignore_label).sum().clamp(min=1).to(p.dtype)
+    else:
+        factor = rule.grad_scale / max(outer * inner if rule.normalization == "batch" else inner, 1)
+    index = _without_ignored(label, rule)
+    # gather is also the range check. Subtracting 1 first keeps the digits of a p near 1.
+    at_label = p.gather(1, index) - 1
+    if rule.smooth_alpha:
+        p, at_label = p - rule.smooth_alpha / max(classes - 1, 1), at_label + rule.smooth_alpha
+    gradient = p.scatter(1, index, at_label).mul_(factor)
+    return gradient.masked_fill_(label == rule.ignore_label, 0) if rule.use_ignore else gradient
+
+
+def _without_ignored(label: Tensor, rule: _Rule) -> Tensor:
+    return label.masked_fill(label == rule.ignore_label, 0) if rule.use_ignore else label
 
 
 class _SoftmaxOutput(torch.autograd.Function):
@@ -57,9 +62,10 @@ class _SoftmaxOutput(torch.autograd.Function):
         saved, label = ctx.saved_tensors
         p = softmax(saved, 1, torch.float32) if ctx.recompute else saved
         rule = ctx.rule
-        gradient = p - label if label.is_floating_point() else _index_gradient(p, label, rule)
-        if rule.grad_scale != 1:
-            gradient = gradient * rule.grad_scale
+        if label.is_floating_point():
+            gradient = (p - label).mul_(rule.grad_scale)
+        else:
+            gradient = _index_gradient(p, label, rule)
         return gradient * head if rule.out_grad else gradient, None, None
 
 
@@ -106,9 +112,8 @@ def _as_probabilities(label: Tensor, rule: _Rule) -> Tensor:
 
 def _as_indices(label: Tensor, classes: int, rule: _Rule) -> Tensor:
     index = label.long()
-    valid = (index >= 0) & (index < classes)
-    if rule.use_ignore:
-        valid |= index == rule.ignore_label
+    checked = _without_ignored(index, rule)
+    valid = checked.clamp(0, classes - 1) == checked
     message = "softmax_output: a label is out of bounds for the classes of data"
     if torch.compiler.is_compiling() or not label.is_cpu:
         torch._assert_async(valid.all(), message)
@@ -172,7 +177,14 @@ def softmax_output(
             f"label must have shape {label_shapes[0]} for indices or {tuple(data.shape)} for "
             f"probabilities, not {tuple(label.shape)}"
         )
-    return _SoftmaxOutput.apply(data.reshape(outer, classes, inner), label, rule).view(data.shape)
+    lines = data.reshape(outer, classes, inner)
+    # Entering an autograd function costs far more than a small softmax.
+    needs_rule = torch.is_grad_enabled() and (
+        data.requires_grad or torch._C._are_functorch_transforms_active()
+    )
+    return (_SoftmaxOutput.apply(lines, label, rule) if needs_rule else softmax(lines, 1)).view_as(
+        data
+    )
 
 
 class SoftmaxOutput(_Options):

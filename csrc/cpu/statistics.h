@@ -50,16 +50,20 @@ void sum_all_but_peak(const Tile& tile, Values logits, const C* peaks, C* rests,
   const auto terms = [=](int64_t strand) SOFTMAX_EXT_INLINE {
     return [x = logits(strand), peak = Tile::get(peaks, strand)](int64_t at) SOFTMAX_EXT_INLINE {
       const Vec<C> gap = x(at) - peak;
+      const Vec<C> term = exp_nonpositive(gap);
       const auto tie = cast_bits<Bits<C>>(cast_bits<Bits<C>>(gap) == 0);
-      return Pair<Vec<C>>{cast_bits<Vec<C>>(cast_bits<Bits<C>>(exp_nonpositive(gap)) & ~tie),
-                          cast_bits<Vec<C>>(tie) & Vec<C>(1)};
+      return Pair<Vec<C>>{cast_bits<Vec<C>>(cast_bits<Bits<C>>(term) & ~tie), term};
     };
   };
-  PerLine<C> ties;
-  tile.sweep().fold(Pair<C*>{rests, ties}, Pair<Vec<C>>{0, 0}, Add(), terms, kDiscard,
+  PerLine<C> totals;
+  tile.sweep().fold(Pair<C*>{rests, totals}, Pair<Vec<C>>{0, 0}, Add(), terms, kDiscard,
                     lookaheads...);
   tile.derive(rests, [&](int64_t slot) {
-    return load<C>(ties + slot) - Vec<C>(1) + load<C>(rests + slot);
+    // The sums differ by the number of maximal elements. A tile's lines are short enough to tell
+    // it.
+    const Vec<C> below = load<C>(rests + slot), rounder(kRounder<C> + kRounder<C> / 2);
+    const Vec<C> ties = (load<C>(totals + slot) - below + rounder) - rounder;
+    return ties - Vec<C>(1) + below;
   });
 }
 

@@ -30,7 +30,8 @@ struct Strands {
   }
 };
 
-// Memory that a later pass will need. A pass prefetches as much of it as it computes.
+// Memory that a later pass will need. A pass prefetches as much of it as it computes,
+// into the L2 cache, since the tile in hand fills L1.
 template <class C, bool Rows>
 struct Lookahead {
   uintptr_t address;
@@ -44,7 +45,8 @@ struct Lookahead {
 #pragma GCC unroll 4
     for (int i = 0; i < span; i += stride) {
       __builtin_prefetch(
-          reinterpret_cast<void*>(address + strand * strand_bytes + (at + i) * element_bytes));
+          reinterpret_cast<void*>(address + strand * strand_bytes + (at + i) * element_bytes),
+          /*rw=*/0, /*locality=*/2);
     }
   }
 };

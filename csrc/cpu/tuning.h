@@ -12,7 +12,7 @@ inline constexpr int64_t kCacheWays = 8;
 
 // ---- Tiles.
 
-// A tile's input and output share a 32 KB L1 cache with the start of the next input.
+// A tile's input and output share a 32 KB L1 cache with its statistics.
 inline constexpr int64_t kTileBytes = 12 << 10;
 
 // These bound a tile's statistics, which live on the stack. A row's are a whole vector at first.
