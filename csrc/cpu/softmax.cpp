@@ -65,11 +65,15 @@ struct Probabilities {
   static constexpr int64_t kBuffers = kBufferCount;
 
   const Softmax& call;
-  // Where the exponentials of long lines wait for their sum, if not in the output. May be null.
+  // The exponentials of long lines wait for their sum in the output if they can. Otherwise those of
+  // chunks that begin before `kept_end` wait here, and the rest are computed again.
   typename Tile::Values kept{};
+  int64_t kept_end = 0;
 
   typename Tile::Values exponentials(const Tile& near, Scratch<C>& scratch) const {
-    if (kept.data) return {kept.data + near.begin * (Tile::kRows ? 1 : kept.pitch), kept.pitch};
+    if (near.begin < kept_end) {
+      return {kept.data + near.begin * (Tile::kRows ? 1 : kept.pitch), kept.pitch};
+    }
     return near.borrow(call.output).value_or(near.in(scratch[kValues]));
   }
 
@@ -93,7 +97,7 @@ struct Probabilities {
   }
 
   typename Tile::Values reload(const Tile& tile, Scratch<C>& scratch) const {
-    if (kept.data || tile.borrow(call.output)) return exponentials(tile, scratch);
+    if (tile.begin < kept_end || tile.borrow(call.output)) return exponentials(tile, scratch);
     Stats again;
     return reduce(tile, scratch, again);
   }
@@ -155,12 +159,14 @@ void run_in(const Softmax& call) {
   traverse<C>(call.shape, call.input, {buffers},
               [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
     if (call.log) return normalise(tile, scratch, LogProbabilities<Tile>{call});
-    if (tile.tiling.chunks.parts() == 1 || tile.elements(0, 1).borrow(call.output) ||
-        tile.buffer_size() * int64_t{sizeof(C)} > kMaxKeptBytes) {
+    if (tile.tiling.chunks.parts() == 1 || tile.borrow(call.output)) {
       return normalise(tile, scratch, Probabilities<Tile>{call});
     }
-    Scratch<C> kept(1, tile.buffer_size());
-    normalise(tile, scratch, Probabilities<Tile>{call, tile.in(kept[0])});
+    const int64_t kept_end = kMaxKeptBytes / (tile.slots() * sizeof(C));
+    const Tile front =
+        tile.elements(0, std::min(tile.length, kept_end + tile.tiling.chunks.largest()));
+    Scratch<C> kept(1, front.buffer_size());
+    normalise(tile, scratch, Probabilities<Tile>{call, front.in(kept[0]), kept_end});
   });
 }
 

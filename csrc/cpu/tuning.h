@@ -44,8 +44,8 @@ inline constexpr int64_t kFewLongColumns = 32;
 // Shorter chunks of columns would spend too much on their statistics.
 inline constexpr int64_t kMinColumnChunkLength = 32;
 
-// Exponentials that cannot wait in the output wait in scratch up to this size, or are redone.
-inline constexpr int64_t kMaxKeptBytes = 2 << 20;
+// Exponentials that cannot wait in the output wait in scratch up to this size.
+inline constexpr int64_t kMaxKeptBytes = 3 << 20;
 
 // ---- Loops.
 
