@@ -67,9 +67,8 @@ def softmax(
         safe = mask is not None or is_causal if safe is None else safe
         return _onnx.softmax(input, dims, dtype, scale, mask, is_causal, safe, log)
     input, scale, mask = _prepare_dtensor(input=input, scale=scale, mask=mask)
-    op = _ops.log_softmax if log else _ops.softmax
-    if isinstance(scale, Tensor):
-        op = op.tensor_scale
+    packet = _ops.log_softmax if log else _ops.softmax
+    op = packet.tensor_scale if isinstance(scale, Tensor) else packet
     return op(input, dims, dtype, scale, mask, is_causal, safe, memory_format)
 
 
