@@ -80,6 +80,7 @@ def draw_chart(path: Path, results: Sequence[Result], title: str) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator, NullLocator
 
+    results = sorted(results, key=lambda r: (r.group, -r.speedups.get(FASTEST, 0)))
     labels = [r.name if len(results) <= CHART_CASES else r.group for r in results]
     lines = list(dict.fromkeys(labels))
     figure = Figure(figsize=(9, 1.6 + 0.24 * len(lines)), layout="constrained")
