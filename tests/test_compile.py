@@ -227,11 +227,3 @@ def test_symbolic_sizes_inside_a_transform_can_be_traced():
     graph = make_fx(gradient, tracing_mode="symbolic")(torch.randn(3, 9))
     x = torch.randn(4, 7)
     torch.testing.assert_close(graph(x), gradient(x))
-
-
-def test_the_raw_op_can_be_scripted():
-    def columns(x):
-        return torch.ops.softmax_ext.softmax(x, [0])
-
-    x = torch.randn(3, 9)
-    assert torch.equal(torch.jit.script(columns)(x), ext.softmax(x, 0))

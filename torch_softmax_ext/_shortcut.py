@@ -23,8 +23,6 @@ def _install(packet: Any, entry: Callable[..., torch.Tensor]) -> None:
         return general(*args, **kwargs) if result is NotImplemented else result
 
     packet._op = call
-    # TorchScript knows an op by the identity of this function.
-    torch.jit._builtins._register_builtin(call, packet._qualified_op_name)
 
 
 for _name in ("softmax", "log_softmax", "cross_entropy"):

@@ -163,7 +163,9 @@ def test_a_custom_backward_is_kept():
         def backward(context, grad):
             return grad * 3
 
-    assert check(lambda x: Straight.apply(x), logits(3, 4)).fused["scale"] == 2
+    # Torch 2.11 makes the product an output of the body, so there it cannot be folded.
+    scale = None if torch.__version__ < "2.12" else 2
+    assert check(lambda x: Straight.apply(x), logits(3, 4)).fused["scale"] == scale
 
 
 def test_inference_mode_and_empty_tensors():

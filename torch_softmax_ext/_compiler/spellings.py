@@ -58,6 +58,7 @@ CAST = _named("to", "_to_copy", "type", "type_as") | {
     getattr(torch.Tensor, name) for name in ("half", "bfloat16", "float", "double")
 }
 PERMUTE = _named("permute", "transpose", "t", "swapaxes", "swapdims", "movedim", "moveaxis")
+PERMUTE |= {torch.ops.aten.mT, torch.ops.aten.numpy_T}  # `.mT` and `.T` in newer releases
 RESHAPE = _named("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten")
 CONTIGUOUS = _named("contiguous")
 
