@@ -277,10 +277,14 @@ def test_a_target_out_of_range_is_an_error(device, backend, shape, bad):
         ext.cross_entropy(input, target, torch.ones(shape[1]))
 
 
+@each_traversal
 @pytest.mark.parametrize("create_graph", [False, True])
-def test_the_gradient_at_a_nearly_certain_target_keeps_its_digits_on_the_cpu(create_graph):
-    logits = torch.tensor([[20.0, 0.0]], requires_grad=True)
-    loss = ext.cross_entropy(logits, torch.tensor([0]))
+def test_the_gradient_at_a_nearly_certain_target_keeps_its_digits(device, shape, dim, create_graph):
+    logits = torch.randn(shape, device=device)
+    target = class_targets(logits)
+    logits = logits.scatter(1, target.unsqueeze(1), 30.0).requires_grad_()
+    loss = ext.cross_entropy(logits, target, reduction="sum")
     (gradient,) = torch.autograd.grad(loss, logits, create_graph=create_graph)
-    miss = torch.tensor(-20.0, dtype=torch.float64).sigmoid()
-    torch.testing.assert_close(gradient[0].double(), torch.stack([-miss, miss]), rtol=1e-5, atol=0)
+    others = logits.double().softmax(1).scatter(1, target.unsqueeze(1), 0)
+    expected = others.scatter(1, target.unsqueeze(1), -others.sum(1, keepdim=True))
+    torch.testing.assert_close(gradient.double(), expected, rtol=1e-5, atol=0)

@@ -111,6 +111,17 @@ def test_the_loss_is_right(gpu, small_tiles, shape, kind):
     verify_loss(x, target, weight, label_smoothing=smoothing, reduction="none", dtype=torch.float32)
 
 
+@each_traversal
+@pytest.mark.parametrize("kept", [0, 1])
+def test_tiles_of_only_ignored_rows_give_zeros(gpu, small_tiles, shape, kept):
+    x = torch.randn(shape, device=gpu)
+    target = class_targets(x)
+    x[kept:], target[kept:] = NAN, -100
+    loss, gradient = verify_loss(x, target, reduction="none", label_smoothing=0.1 * kept)
+    assert not loss[kept:].any()
+    assert not gradient[kept:].any()
+
+
 @pytest.mark.parametrize("length", [5, 37, 531])
 @pytest.mark.parametrize("boolean", [True, False])
 def test_masks_follow_the_columns_of_every_row(gpu, small_tiles, function, length, boolean):

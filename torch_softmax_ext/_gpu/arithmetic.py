@@ -38,6 +38,13 @@ def log1p(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    """e**x - 1 for -1 < x <= 0, with the error of the exponential divided out."""
+    power = exp(x, False)
+    return tl.where(power == 1, x, (power - 1) * (x / tl.log(power)))
+
+
+@triton.jit
 def sum_both(a: tl.tensor, b: tl.tensor) -> tl.tuple:
     """Two sums along the last axis in one reduction, so that neither waits in registers."""
     # The interpreter would add the pairs one by one, in Python.

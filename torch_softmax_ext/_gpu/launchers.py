@@ -8,7 +8,7 @@ Dynamo is kept out: when an op runs eagerly beside compiled code, it would trace
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,22 @@ from .softmax_kernels import softmax_kernel
 
 # (mask, sizes, mask_strides, query_strides): `sizes` splits the rows, and ends with the length.
 Masking = tuple[Tensor | None, Sequence[int], Sequence[int], Sequence[int] | None]
+
+
+class Loss(NamedTuple):
+    """What both directions of a loss are given. The data may be some of the classes."""
+
+    stats: Tensor
+    input: Tensor
+    target: Tensor
+    weight: Tensor | None
+    outer: int
+    length: int
+    inner: int
+    ignore_index: int
+    smoothing: float
+    first_class: int
+    classes: int
 
 
 @torch.compiler.disable
@@ -54,66 +70,40 @@ def softmax_backward(
 
 
 @torch.compiler.disable
-def cross_entropy(
-    losses: Tensor,
-    weights: Tensor,
-    stats: Tensor,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    outer: int,
-    length: int,
-    inner: int,
-    ignore_index: int,
-    smoothing: float,
-    first_class: int,
-    classes: int,
-) -> None:
-    shares, data, held = _shares(input, target, smoothing, classes)
-    if input.is_cpu and not target.is_floating_point():  # the interpreter skips device assertions
-        unknown = target[((target < 0) | (target >= classes)) & (target != ignore_index)]
+def cross_entropy(losses: Tensor, weights: Tensor, *fields: Any) -> None:
+    loss = Loss(*fields)
+    target = loss.target
+    if target.is_cpu and not target.is_floating_point():  # the interpreter skips device assertions
+        unknown = target[((target < 0) | (target >= loss.classes)) & (target != loss.ignore_index)]
         if unknown.numel():
-            raise IndexError(f"target {unknown[0]} is out of range for {classes} classes")
-    arguments = (input, target, weight, stats, ignore_index, first_class, classes, *shares)
-    launch(
-        loss_kernel,
-        (outer, length, inner),
-        _work(data, held, stats.dtype, finishes=False),
-        input.device,
-        stats.dtype,
-        (*arguments, losses, weights),
-        asserts=True,
-    )
+            raise IndexError(f"target {unknown[0]} is out of range for {loss.classes} classes")
+    _loss(loss, (losses, weights), None)
 
 
 @torch.compiler.disable
-def cross_entropy_backward(
-    result: Tensor,
-    grad: Tensor,
-    stats: Tensor,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    outer: int,
-    length: int,
-    inner: int,
-    ignore_index: int,
-    smoothing: float,
-    first_class: int,
-    classes: int,
-) -> None:
-    shares, data, held = _shares(input, target, smoothing, classes)
-    labelled = not target.is_floating_point()
-    total_weight = weight.sum() if labelled and smoothing and weight is not None else None
-    arguments = (input, target, weight, stats, ignore_index, first_class, classes, *shares)
-    launch(
-        loss_kernel,
-        (outer, length, inner),
-        _work((*data, result), held, stats.dtype, summarizes=not labelled),
-        input.device,
-        stats.dtype,
-        (*arguments, result, None, grad, int(grad.numel() > 1), total_weight),
+def cross_entropy_backward(result: Tensor, grad: Tensor, *fields: Any) -> None:
+    loss = Loss(*fields)
+    total_weight = None
+    if loss.smoothing and loss.weight is not None and not loss.target.is_floating_point():
+        total_weight = loss.weight.sum()
+    _loss(loss, (result, None, grad, int(grad.numel() > 1), total_weight), result)
+
+
+def _loss(loss: Loss, own_arguments: tuple[Any, ...], gradient: Tensor | None) -> None:
+    stats, input, target, weight, outer, length, inner, ignore_index, smoothing, first, classes = (
+        loss
     )
+    soft = target.is_floating_point()
+    dense = soft or smoothing > 0
+    data, held = (input, target) if soft else (input,), 2 if dense else 1
+    if gradient is None:
+        work = _work(data, held, stats.dtype, finishes=False)
+    else:
+        work = _work((*data, gradient), held, stats.dtype, summarizes=soft)
+    shares = 1.0 - smoothing, smoothing / classes, dense
+    arguments = input, target, weight, stats, ignore_index, first, classes, *shares, *own_arguments
+    shape = outer, length, inner
+    launch(loss_kernel, shape, work, input.device, stats.dtype, arguments, asserts=gradient is None)
 
 
 def _softmax(arguments: tuple[Any, ...], shape: Shape, masking: Masking | None) -> None:
@@ -137,15 +127,6 @@ def _softmax(arguments: tuple[Any, ...], shape: Shape, masking: Masking | None) 
 def _of_rows(values: Sequence[int], single: int) -> tuple[int, ...]:
     """The entries for the dims that number the rows. A single row is given one such dim."""
     return tuple(values[:-1]) or (single,)
-
-
-def _shares(
-    input: Tensor, target: Tensor, smoothing: float, classes: int
-) -> tuple[tuple[float, float, bool], tuple[Tensor, ...], int]:
-    """The loss kernel's (confidence, floor, DENSE), the data it reads, and the values it holds."""
-    data = (input, target) if target.is_floating_point() else (input,)
-    dense = len(data) > 1 or smoothing > 0
-    return (1.0 - smoothing, smoothing / classes, dense), data, 2 if dense else 1
 
 
 def _work(data: Sequence[Tensor], held: int, dtype: torch.dtype, **passes: bool) -> Work:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .arithmetic import exp, fold_exponentials, fold_sums, log1p, sum_both
+from .arithmetic import exp, expm1, fold_exponentials, fold_sums, log1p, sum_both
 from .tiles import Rows, Tile, claim, read, widen, write
 from .traversal import traverse
 
@@ -31,7 +31,7 @@ class Job(NamedTuple):
     weight: tl.tensor  # None, or the weight of each column
     confidence: tl.tensor
     floor: tl.tensor  # smoothing / classes
-    backward: tl.tuple  # None, or (result, grad, peak, log_total, mass)
+    backward: tl.tuple  # None, or what finish_scores needs of each row
     dense: tl.constexpr  # whether classes other than the label have a share
     dtype: tl.constexpr  # to compute in
     wide: tl.constexpr
@@ -115,12 +115,26 @@ def finish_scores(
     job: Job, tile: Tile, values: tl.tuple, summary: tl.tuple, CACHE: tl.constexpr
 ) -> None:
     x, shares = values
-    result, grad, peak, log_total, mass = job.backward
+    result, grad, peak, log_total, likely, shortfall, mass = job.backward
     if len(summary) > 0:
         mass = summary[0]
     # The peak goes first: beside a large one, log_total would be rounded away.
-    gradient = (exp(x - peak - log_total, job.wide) * mass - shares) * grad
-    write(result, tile, tl.where(job.labels.kept, gradient, 0), CACHE)
+    slope = exp(x - peak - log_total, job.wide) * mass - shares
+    # Near a probability of 1, expm1 keeps the digits. Only a peak can be that likely.
+    slope = tl.where(x == likely, shortfall * mass + (mass - shares), slope)
+    write(result, tile, tl.where(job.labels.kept, slope * grad, 0), CACHE)
+
+
+@triton.jit
+def load_nothing(job: tl.tuple, tile: Tile, CACHE: tl.constexpr) -> tl.tensor:
+    return tl.zeros(tile.valid.shape, tl.float32)
+
+
+@triton.jit
+def finish_ignored(
+    job: tl.tuple, tile: Tile, zeros: tl.tensor, summary: tl.tuple, CACHE: tl.constexpr
+) -> None:
+    write(job[0], tile, zeros, CACHE)
 
 
 @triton.jit(do_not_specialize=["outer", "length", "inner", "ignore_index", "classes"])
@@ -156,6 +170,28 @@ def loss_kernel(
     peaks = stats + rows.number
     log_totals = peaks + outer.to(tl.int64) * inner
 
+    # With class targets the backward pass knows sum(t) already, and has nothing to summarize.
+    LABELLED: tl.constexpr = target.dtype.element_ty == tl.int64
+    if LABELLED and TILING.inner == 1:  # noqa: SIM102 (this much is decided when compiling)
+        if tl.max(labels.kept.to(tl.int32)) == 0:
+            if not FORWARD:
+                traverse(
+                    (result,),
+                    rows,
+                    partials,
+                    TILING,
+                    FINAL,
+                    load_nothing,
+                    None,
+                    None,
+                    finish_ignored,
+                )
+            elif FINAL:
+                outputs = result + rows.number, weights + rows.number, peaks, log_totals
+                for k in tl.static_range(len(outputs)):
+                    tl.store(outputs[k], 0, rows.exists)
+            return
+
     backward = None
     if not FORWARD:
         mass = labels.weight
@@ -163,13 +199,12 @@ def loss_kernel(
             mass = sure * labels.weight + even * tl.load(total_weight)
         row_grad = tl.load(grad + rows.number * GRAD_STRIDE, labels.kept)
         peak, log_total = tl.load(peaks, labels.kept), tl.load(log_totals, labels.kept)
-        backward = result, row_grad, peak, log_total, mass
+        likely = tl.where(log_total < 0.6931471805599453, peak, float("nan"))
+        backward = result, row_grad, peak, log_total, likely, expm1(-log_total), mass
     elif not DENSE:
         offsets = rows.start + (labels.column - rows.head).to(tl.int64) * rows.stride
         chosen = widen(tl.load(input + offsets, labels.column >= 0), DTYPE)
 
-    # With class targets the backward pass knows sum(t) already, and has nothing to summarize.
-    LABELLED: tl.constexpr = target.dtype.element_ty == tl.int64
     summary = traverse(
         Job(
             input,
