@@ -21,21 +21,31 @@ class _Rule(NamedTuple):
     out_grad: bool
     smooth_alpha: float
 
+    @property
+    def dim(self) -> int:
+        """Of the classes."""
+        return 1 if self.multi_output else -1
+
+
+def _divisor(index: Tensor, rule: _Rule, dtype: torch.dtype) -> int | Tensor:
+    if rule.normalization == "valid":
+        return (index != rule.ignore_label).sum().clamp(min=1).to(dtype)
+    if rule.normalization == "batch":
+        return max(index.numel(), 1)
+    return max(math.prod(index.shape[2:]), 1) if rule.multi_output else 1
+
 
 def _index_gradient(p: Tensor, label: Tensor, rule: _Rule) -> Tensor:
-    """``grad_scale * (p - target) / divisor``, for ``p`` of shape (outer, classes, inner)."""
-    outer, classes, inner = p.shape
-    factor: float | Tensor
-    if rule.normalization == "valid":
-        factor = rule.grad_scale / (label != rule.ignore_label).sum().clamp(min=1).to(p.dtype)
-    else:
-        factor = rule.grad_scale / max(outer * inner if rule.normalization == "batch" else inner, 1)
-    index = _without_ignored(label, rule)
+    """``grad_scale * (p - target) / divisor``."""
+    dim, index = rule.dim, _without_ignored(label, rule)
     # gather is also the range check. Subtracting 1 first keeps the digits of a p near 1.
-    at_label = p.gather(1, index) - 1
-    if rule.smooth_alpha:
-        p, at_label = p - rule.smooth_alpha / max(classes - 1, 1), at_label + rule.smooth_alpha
-    gradient = p.scatter(1, index, at_label).mul_(factor)
+    at_label = p.gather(dim, index) - 1
+    if alpha := rule.smooth_alpha:
+        p, at_label = p - alpha / max(p.shape[dim] - 1, 1), at_label + alpha
+    gradient = p.scatter(dim, index, at_label)
+    factor = rule.grad_scale / _divisor(label, rule, p.dtype)
+    if isinstance(factor, Tensor) or factor != 1:
+        gradient.mul_(factor)
     return gradient.masked_fill_(label == rule.ignore_label, 0) if rule.use_ignore else gradient
 
 
@@ -48,20 +58,18 @@ class _SoftmaxOutput(torch.autograd.Function):
 
     @staticmethod
     def forward(data: Tensor, label: Tensor, rule: _Rule) -> Tensor:
-        return softmax(data, 1)
+        return softmax(data, rule.dim)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, _Rule], output: Tensor) -> None:
         data, label, ctx.rule = inputs
         # A 16-bit output has lost the digits that p - 1 needs.
-        ctx.recompute = data.element_size() < 4
-        ctx.save_for_backward(data if ctx.recompute else output, label)
+        ctx.save_for_backward(data if data.itemsize < 4 else output, label)
 
     @staticmethod
     def backward(ctx: Any, head: Tensor) -> tuple[Tensor, None, None]:
-        saved, label = ctx.saved_tensors
-        p = softmax(saved, 1, torch.float32) if ctx.recompute else saved
-        rule = ctx.rule
+        (saved, label), rule = ctx.saved_tensors, ctx.rule
+        p = softmax(saved, rule.dim, torch.float32) if saved.itemsize < 4 else saved
         if label.is_floating_point():
             gradient = (p - label).mul_(rule.grad_scale)
         else:
@@ -69,17 +77,16 @@ class _SoftmaxOutput(torch.autograd.Function):
         return gradient * head if rule.out_grad else gradient, None, None
 
 
-def _layout(
-    data: Tensor, multi_output: bool, preserve_shape: bool
-) -> tuple[tuple[int, int, int], list[tuple[int, ...]]]:
-    """The data as (outer, classes, inner), and the shapes that index labels may have."""
-    first, *rest = data.shape
-    if multi_output:
-        inner = math.prod(rest[1:])
-        return (first, rest[0], inner), [(first, *rest[1:]), (first, 1, *rest[1:]), (first, inner)]
-    if preserve_shape:
-        return (math.prod(data.shape[:-1]), data.shape[-1], 1), [tuple(data.shape[:-1])]
-    return (first, math.prod(rest), 1), [(first,)]
+class _PlainSoftmaxOutput(torch.autograd.Function):
+    """The same in the form that torch.func refuses, which costs a quarter as much to enter."""
+
+    @staticmethod
+    def forward(ctx: Any, data: Tensor, label: Tensor, rule: _Rule) -> Tensor:
+        output = _SoftmaxOutput.forward(data, label, rule)
+        _SoftmaxOutput.setup_context(ctx, (data, label, rule), output)
+        return output
+
+    backward = staticmethod(_SoftmaxOutput.backward)
 
 
 def _check_arguments(data: Tensor, label: Tensor, rule: _Rule) -> None:
@@ -110,16 +117,34 @@ def _as_probabilities(label: Tensor, rule: _Rule) -> Tensor:
     return label if label.is_floating_point() else label.float()
 
 
-def _as_indices(label: Tensor, classes: int, rule: _Rule) -> Tensor:
-    index = label.long()
-    checked = _without_ignored(index, rule)
-    valid = checked.clamp(0, classes - 1) == checked
-    message = "softmax_output: a label is out of bounds for the classes of data"
-    if torch.compiler.is_compiling() or not label.is_cpu:
-        torch._assert_async(valid.all(), message)
-    elif not torch._C._functorch.is_functorch_wrapped_tensor(valid) and not valid.all():
-        raise IndexError(message)
+def _as_indices(label: Tensor, data: Tensor, rule: _Rule) -> Tensor:
+    """Checked classes, in the shape of the data with 1 for the classes."""
+    shape = list(data.shape)
+    classes, expected = shape.pop(rule.dim), tuple(shape)
+    if label.shape == expected:
+        index = label.long().unsqueeze(rule.dim)
+    elif rule.multi_output and label.shape in [
+        (shape[0], 1, *shape[1:]),
+        (shape[0], math.prod(shape[1:])),
+    ]:
+        index = label.long().reshape(shape[0], 1, *shape[1:])
+    else:
+        raise ValueError(
+            f"label must have shape {expected} for indices, or that of data for probabilities, "
+            f"not {tuple(label.shape)}"
+        )
+    _check_range(_without_ignored(index, rule), classes)
     return index
+
+
+def _check_range(index: Tensor, classes: int) -> None:
+    message = "softmax_output: a label is out of bounds for the classes of data"
+    if torch.compiler.is_compiling() or not index.is_cpu:
+        torch._assert_async(((index >= 0) & (index < classes)).all(), message)
+    elif index.numel() and not torch._C._functorch.is_functorch_wrapped_tensor(index):
+        lowest, highest = torch.aminmax(index)
+        if lowest.item() < 0 or highest.item() >= classes:
+            raise IndexError(message)
 
 
 def softmax_output(
@@ -167,24 +192,20 @@ def softmax_output(
         smooth_alpha,
     )
     _check_arguments(data, label, rule)
-    (outer, classes, inner), label_shapes = _layout(data, multi_output, preserve_shape)
+    flattens = not (multi_output or preserve_shape or data.dim() == 2)
+    lines = data.reshape(data.shape[0], math.prod(data.shape[1:])) if flattens else data
     if label.shape == data.shape:
-        label = _as_probabilities(label, rule).reshape(outer, classes, inner)
-    elif any(label.shape == shape for shape in label_shapes):
-        label = _as_indices(label, classes, rule).reshape(outer, 1, inner)
+        label = _as_probabilities(label, rule).reshape_as(lines)
     else:
-        raise ValueError(
-            f"label must have shape {label_shapes[0]} for indices or {tuple(data.shape)} for "
-            f"probabilities, not {tuple(label.shape)}"
-        )
-    lines = data.reshape(outer, classes, inner)
+        label = _as_indices(label, lines, rule)
     # Entering an autograd function costs far more than a small softmax.
-    needs_rule = torch.is_grad_enabled() and (
-        data.requires_grad or torch._C._are_functorch_transforms_active()
-    )
-    return (_SoftmaxOutput.apply(lines, label, rule) if needs_rule else softmax(lines, 1)).view_as(
-        data
-    )
+    if torch.is_grad_enabled() and torch._C._are_functorch_transforms_active():
+        output = _SoftmaxOutput.apply(lines, label, rule)
+    elif torch.is_grad_enabled() and data.requires_grad:
+        output = _PlainSoftmaxOutput.apply(lines, label, rule)
+    else:
+        output = softmax(lines, rule.dim)
+    return output.view_as(data) if flattens else output
 
 
 class SoftmaxOutput(_Options):
