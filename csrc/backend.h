@@ -38,13 +38,9 @@ class Backend {
   virtual void softmax_backward(const Lines& lines, const Tensor& result, const Tensor& grad,
                                 const Tensor& output, const Options& options) const = 0;
 
-  virtual void cross_entropy(const Lines& lines, const Tensor& losses, const Tensor& weights,
-                             const LossTensors& tensors, const Loss& loss) const = 0;
-  // As formulas::reduce_losses.
-  virtual std::pair<Tensor, Tensor> reduce_losses(const Tensor& losses, const Tensor& weights,
-                                                  const Loss& loss) const {
-    return formulas::reduce_losses(losses, weights, loss);
-  }
+  // Fills `stats`, and returns the loss and its divisor.
+  virtual std::pair<Tensor, Tensor> cross_entropy(const Lines& lines, const LossTensors& tensors,
+                                                  const Loss& loss) const = 0;
   // `grad` has one element, or one a row.
   virtual void cross_entropy_backward(const Lines& lines, const Tensor& result, const Tensor& grad,
                                       const LossTensors& tensors, const Loss& loss) const = 0;

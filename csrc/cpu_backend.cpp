@@ -5,8 +5,6 @@
 #include <ATen/ops/empty_like.h>
 #include <sys/mman.h>
 
-#include <numeric>
-
 #include "backend.h"
 
 namespace softmax_ext {
@@ -48,8 +46,16 @@ Tensor advised(Tensor tensor) {
   return tensor;
 }
 
+// at::scalar_tensor would refuse a value that overflows the dtype.
+Tensor scalar(double value, ScalarType dtype) {
+  Tensor result = at::detail::empty_cpu({}, dtype);
+  AT_DISPATCH_FLOATING_TYPES_AND2(at::kBFloat16, at::kHalf, dtype, "cross_entropy",
+                                  [&] { *result.mutable_data_ptr<scalar_t>() = value; });
+  return result;
+}
+
 cpu::Loss describe(const Lines& lines, const LossTensors& tensors, const Loss& loss,
-                   cpu::Operand& first, cpu::Operand& second) {
+                   cpu::Operand* first, cpu::Operand* second) {
   // The two halves of `stats`, without the cost of a view of each.
   cpu::Operand peaks = lines.operand(tensors.stats);
   peaks.strides[0] = 0;
@@ -68,7 +74,7 @@ cpu::Loss describe(const Lines& lines, const LossTensors& tensors, const Loss& l
                  .first_class = loss.first_class.expect_int(),
                  .classes = loss.classes.expect_int()};
   call.shape =
-      lines.arrange({&call.input, &call.target, &call.peaks, &call.log_sums, &first, &second});
+      lines.arrange({&call.input, &call.target, &call.peaks, &call.log_sums, first, second});
   return call;
 }
 
@@ -109,43 +115,27 @@ class CpuBackend final : public Backend {
     run(call);
   }
 
-  void cross_entropy(const Lines& lines, const Tensor& losses, const Tensor& weights,
-                     const LossTensors& tensors, const Loss& loss) const override {
-    cpu::CrossEntropy call{{}, lines.line_operand(losses), lines.line_operand(weights)};
-    call.loss = describe(lines, tensors, loss, call.losses, call.weights);
-    run(call);
-  }
-
-  // For a few rows, calling three ATen ops costs more than the whole loss.
-  std::pair<Tensor, Tensor> reduce_losses(const Tensor& losses, const Tensor& weights,
+  std::pair<Tensor, Tensor> cross_entropy(const Lines& lines, const LossTensors& tensors,
                                           const Loss& loss) const override {
-    constexpr int64_t kFewRows = 2048;
-    const int64_t rows = losses.numel();
-    if (rows > kFewRows || losses.scalar_type() != at::kFloat) {
-      return Backend::reduce_losses(losses, weights, loss);
+    const Tensor& stats = tensors.stats;
+    cpu::LossTotals totals;
+    cpu::CrossEntropy call{.totals = &totals};
+    Tensor losses;
+    if (loss.reduction == at::Reduction::None) {
+      losses = allocate(stats, stats.sizes().slice(1), stats.scalar_type());
+      call.losses = lines.line_operand(losses);
     }
-    const auto sum = [&](const Tensor& values) {
-      return std::reduce(values.const_data_ptr<float>(), values.const_data_ptr<float>() + rows, 0.0,
-                         std::plus<double>());
-    };
-    const auto scalar = [&](double value, ScalarType dtype) {
-      Tensor result = allocate(losses, {}, dtype);
-      AT_DISPATCH_FLOATING_TYPES_AND2(at::kBFloat16, at::kHalf, dtype, "cross_entropy",
-                                      [&] { *result.mutable_data_ptr<scalar_t>() = value; });
-      return result;
-    };
-    const double divisor = sum(weights);
-    return {loss.reduction == at::Reduction::None
-                ? losses.to(loss.dtype)
-                : scalar(sum(losses) / (loss.reduction == at::Reduction::Mean ? divisor : 1),
-                         loss.dtype),
-            scalar(divisor, at::kFloat)};
+    call.loss = describe(lines, tensors, loss, pointer_to(call.losses), nullptr);
+    run(call);
+    if (loss.reduction == at::Reduction::Mean) totals.loss /= totals.weight;
+    return {losses.defined() ? losses.to(loss.dtype) : scalar(totals.loss, loss.dtype),
+            scalar(totals.weight, stats.scalar_type())};
   }
 
   void cross_entropy_backward(const Lines& lines, const Tensor& result, const Tensor& grad,
                               const LossTensors& tensors, const Loss& loss) const override {
     cpu::CrossEntropyBackward call{{}, lines.operand(result), lines.line_operand(grad)};
-    call.loss = describe(lines, tensors, loss, call.result, call.grad);
+    call.loss = describe(lines, tensors, loss, &call.result, &call.grad);
     run(call);
   }
 };

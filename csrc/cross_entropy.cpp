@@ -15,7 +15,7 @@ Tensor contiguous_as(const Tensor& tensor, ScalarType dtype) {
 
 // Calls launch(backend, lines, tensors) with the loss in the form that kernels take.
 template <class Launch>
-void route(const Loss& loss, const Tensor& stats, const Launch& launch) {
+auto route(const Loss& loss, const Tensor& stats, const Launch& launch) {
   const Backend& backend = backend_for(loss.input);
   const DimSet dims = DimSet{1} << loss.class_dim();
   const Tensor input = backend.can_read_logits(Lines(loss.input, dims), loss.input)
@@ -30,7 +30,7 @@ void route(const Loss& loss, const Tensor& stats, const Launch& launch) {
   }
   optional<Tensor> weight;
   if (loss.weight) weight = contiguous_as(*loss.weight, stats.scalar_type());
-  launch(backend, lines, LossTensors{input, target, weight, stats});
+  return launch(backend, lines, LossTensors{input, target, weight, stats});
 }
 
 template <By Means>
@@ -41,33 +41,29 @@ LossResults loss_forward(const Tensor& input, const Tensor& target, const option
                                dtype, std::move(first_class), std::move(classes));
   if constexpr (Means == By::kFormula) return formulas::loss_forward(loss);
 
-  const auto allocate = [&](c10::SymIntArrayRef sizes) {
-    if (Means == By::kKernels) {
-      return backend_for(input).allocate(input, C10_AS_INTARRAYREF_SLOW(sizes),
-                                         compute_type(dtype));
-    }
-    return input.new_empty_symint(sizes, compute_type(dtype));
-  };
   auto sizes = loss.row_sizes();
-  const Tensor losses = allocate(sizes), weights = allocate(sizes);
   sizes.insert(sizes.begin(), 2);
-  const Tensor stats = allocate(sizes);
-  if constexpr (Means == By::kKernels) {
-    if (input.numel() > 0) {
-      route(loss, stats,
-            [&](const Backend& backend, const Lines& lines, const LossTensors& tensors) {
-        backend.cross_entropy(lines, losses, weights, tensors, loss);
-      });
-    } else if (losses.numel() > 0) {
-      TORCH_CHECK_INDEX(loss.has_probabilities() || target.eq(ignore_index).all().item<bool>(),
-                        "cross_entropy: a target is out of bounds for 0 classes");
-      for (const Tensor& nothing : {losses, weights, stats}) nothing.zero_();
-    }
+  const auto with_stats = [](const Tensor& stats, std::pair<Tensor, Tensor> reduced) {
+    return LossResults{std::move(reduced.first), stats, std::move(reduced.second)};
+  };
+  if (Means == By::kKernels && input.numel() > 0) {
+    const Tensor stats =
+        backend_for(input).allocate(input, C10_AS_INTARRAYREF_SLOW(sizes), compute_type(dtype));
+    return with_stats(
+        stats, route(loss, stats,
+                     [&](const Backend& backend, const Lines& lines, const LossTensors& tensors) {
+      return backend.cross_entropy(lines, tensors, loss);
+    }));
   }
-  auto [result, divisor] = Means == By::kKernels
-                               ? backend_for(input).reduce_losses(losses, weights, loss)
-                               : formulas::reduce_losses(losses, weights, loss);
-  return {std::move(result), stats, std::move(divisor)};
+  const auto zeros = [&](c10::SymIntArrayRef sizes) {
+    return input.new_zeros_symint(sizes, compute_type(dtype));
+  };
+  if constexpr (Means == By::kKernels) {
+    TORCH_CHECK_INDEX(loss.has_probabilities() || target.eq(ignore_index).all().item<bool>(),
+                      "cross_entropy: a target is out of bounds for 0 classes");
+  }
+  const Tensor rows = zeros(loss.row_sizes());
+  return with_stats(zeros(sizes), formulas::reduce_losses(rows, rows, loss));
 }
 
 template <By Means>

@@ -92,9 +92,12 @@ class GpuBackend final : public Backend {
     launch_softmax("softmax_backward", lines, options, result, grad, output);
   }
 
-  void cross_entropy(const Lines& lines, const Tensor& losses, const Tensor& weights,
-                     const LossTensors& tensors, const Loss& loss) const override {
+  std::pair<Tensor, Tensor> cross_entropy(const Lines& lines, const LossTensors& tensors,
+                                          const Loss& loss) const override {
+    const Tensor losses = tensors.stats.new_empty(tensors.stats.sizes().slice(1)),
+                 weights = at::empty_like(losses);
     launch_loss("cross_entropy", lines, losses, weights, tensors, loss);
+    return formulas::reduce_losses(losses, weights, loss);
   }
 
   void cross_entropy_backward(const Lines& lines, const Tensor& result, const Tensor& grad,

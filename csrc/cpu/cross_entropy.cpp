@@ -25,7 +25,7 @@ struct LossStatistics {
     }
     const auto spread = targets.spread(tile, scratch);
     tile.sum(stats[kMass], spread);
-    tile.sum(stats[kGaps], [=, peaks = +stats[kPeak]](int64_t strand) SOFTMAX_EXT_INLINE {
+    tile.sum(stats[kGaps], [=, peaks = +stats[kPeak]](Strand strand) SOFTMAX_EXT_INLINE {
       return [x = logits(strand), peak = Tile::get(peaks, strand),
               spread = spread(strand)](int64_t at) SOFTMAX_EXT_INLINE {
         const Vec<C> mass = spread(at);
@@ -48,8 +48,8 @@ struct LossStatistics {
 };
 
 template <class Tile, class C>
-void find_losses(const CrossEntropy& call, const Targets<C>& targets, const Tile& tile,
-                 bool ignored, Scratch<C>& scratch) {
+LossTotals find_losses(const CrossEntropy& call, const Targets<C>& targets, const Tile& tile,
+                       bool ignored, Scratch<C>& scratch) {
   typename LossStatistics<Tile>::Stats stats;
   if (ignored) {
     for (C* statistic : stats) tile.fill(statistic, 0);
@@ -58,32 +58,41 @@ void find_losses(const CrossEntropy& call, const Targets<C>& targets, const Tile
   }
   Points<C> points;
   targets.find_points(tile, points);
-  PerLine<C> losses;
-  tile.derive(losses, [&](int64_t slot) {
+  PerLine<C> logits, losses;
+  targets.find_logits(tile, points, scratch, logits);
+  tile.derive(losses,
+              [&](int64_t slot) {
     const auto at = [slot](const C* statistic) { return load<C>(statistic + slot); };
     const Vec<C> counted = at(points.counted), peak = at(stats[kPeak]),
                  log_sum = log1p_nonnegative(at(stats[kSum]));
     store(stats[kPeak] + slot, peak & counted);
     store(stats[kSum] + slot, log_sum & counted);
     const Vec<C> mass = (at(points.weight) * Vec<C>(targets.sharp)) & at(points.present);
-    const Vec<C> point = (mass * ((peak - at(points.logit)) + log_sum)) & (mass != Vec<C>(0));
+    const Vec<C> point = (mass * ((peak - at(logits)) + log_sum)) & (mass != Vec<C>(0));
     return (at(stats[kGaps]) + at(stats[kMass]) * log_sum + point) & counted;
-  });
-  tile.write_lines(call.losses, losses);
-  tile.write_lines(call.weights, points.weight);
+  }, tile.lookahead(call.loss.target, 1), tile.lookahead(call.loss.peaks, 0),
+              tile.lookahead(call.loss.log_sums, 0));
+  if (call.losses) tile.write_lines(*call.losses, losses);
   tile.write_lines(call.loss.peaks, stats[kPeak]);
   tile.write_lines(call.loss.log_sums, stats[kSum]);
+  return {tile.total(losses), tile.total(points.weight)};
 }
 
 template <class C>
 void run_in(const CrossEntropy& call) {
   const Targets<C> targets(call.loss);
-  traverse<C>(call.loss.shape, call.loss.input, targets.work(),
-              [&](const auto& tile, Scratch<C>& scratch) {
+  const Tiling tiling = choose_tiling<C>(call.loss.shape, call.loss.input, targets.work());
+  c10::SmallVector<LossTotals> tiles(tiling.tiles);
+  traverse<C>(call.loss.shape, tiling, [&](const auto& tile, Scratch<C>& scratch) {
     targets.each_part(tile, [&](const auto& part, bool ignored) {
-      find_losses(call, targets, part, ignored, scratch);
+      tiles[tile.number] += find_losses(call, targets, part, ignored, scratch);
     });
   });
+  // In pairs, since there may be millions of tiles.
+  for (int64_t gap = 1; gap < tiling.tiles; gap *= 2) {
+    for (int64_t i = 0; i + gap < tiling.tiles; i += 2 * gap) tiles[i] += tiles[i + gap];
+  }
+  *call.totals = tiles[0];
 }
 
 }  // namespace

@@ -30,72 +30,96 @@ class Gradient {
     tile_.read_lines(call_.loss.peaks, peak_);
     tile_.read_lines(call_.loss.log_sums, log_sum_);
     targets_.find_points(tile_, points_);
-    if (targets_.are_classes()) {
-      tile_.derive(mass_[0], [&](int64_t slot) {
-        return load<C>(points_.weight + slot) * Vec<C>(targets_.sharp) + Vec<C>(smoothing_mass);
-      });
-    } else {
-      reduce(tile_, scratch, SpreadMass<Tile>{targets_}, mass_);
-    }
-    tile_.derive(factor_, [&](int64_t slot) {
-      return load<C>(grad_ + slot) * load<C>(mass_[0] + slot) *
-             exp_nonpositive(load<C>(log_sum_ + slot).neg());
-    });
+    if (!targets_.are_classes()) reduce(tile_, scratch, SpreadMass<Tile>{targets_}, mass_);
+    find_factors(smoothing_mass);
     each_chunk(tile_, scratch, kLossBuffers,
                [&](const Tile& chunk, Scratch<C>& scratch) { write_chunk(chunk, scratch); });
-    if (targets_.are_classes()) write_points();
+    if (targets_.are_classes() && !selects_points()) write_points(scratch);
   }
 
  private:
-  // Everything but the point masses.
+  // Whether the entries at the classes are written with the rest, or over it afterwards.
+  bool selects_points() const { return Targets<C>::compares(tile_) && !targets_.are_spread(); }
+
+  void find_factors(C smoothing_mass) {
+    const Loss& loss = call_.loss;
+    tile_.derive(factor_,
+                 [&, are_classes = targets_.are_classes(), sharp = Vec<C>(targets_.sharp),
+                  uniform = Vec<C>(targets_.uniform)](int64_t slot) {
+      const auto at = [slot](const C* statistic) { return load<C>(statistic + slot); };
+      const Vec<C> grad = at(grad_), log_p = at(log_sum_).neg(), weight = at(points_.weight);
+      const Vec<C> mass = are_classes ? weight * sharp + Vec<C>(smoothing_mass) : at(mass_[0]);
+      const Vec<C> own = weight * sharp + weight * uniform;
+      store(own_ + slot, grad * own);
+      // Near a probability of 1, expm1 keeps the digits. Only a peak can be that likely.
+      store(likely_ + slot, at(peak_) | (log_p <= Vec<C>(-std::numbers::ln2_v<C>)));
+      store(at_likely_ + slot, grad * (mass * exp_nonpositive<1>(log_p) + (mass - own)));
+      return grad * mass * exp_nonpositive(log_p);
+    },
+                 tile_.lookahead(loss.target, 1), tile_.lookahead(loss.peaks, 1),
+                 tile_.lookahead(loss.log_sums, 1));
+  }
+
+  // The gradient at a line's class, from its logit and the gradient without its mass.
+  SOFTMAX_EXT_INLINE Vec<C> at_class(int64_t slot, Vec<C> logit, Vec<C> share) const {
+    return select(logit == load<C>(likely_ + slot), load<C>(at_likely_ + slot),
+                  share - load<C>(own_ + slot));
+  }
+
   void write_chunk(const Tile& chunk, Scratch<C>& scratch) const {
     const auto logits = chunk.read(call_.loss.input, scratch[kLogits]);
-    const auto write_with = [&](const auto& subtract_spread) {
+    const auto write_with = [&](const auto& amend) {
       chunk.write(call_.result, scratch[kLogits],
-                  [logits, subtract_spread, this](int64_t strand) SOFTMAX_EXT_INLINE {
+                  [logits, amend, this](Strand strand) SOFTMAX_EXT_INLINE {
         return [x = logits(strand), peak = Tile::get(peak_, strand),
                 factor = Tile::get(factor_, strand), live = Tile::get(points_.counted, strand),
-                subtract = subtract_spread(strand)](int64_t at) SOFTMAX_EXT_INLINE {
-          return subtract(at, exp_nonpositive(x(at) - peak) * factor) & live;
+                amend = amend(strand)](int64_t at) SOFTMAX_EXT_INLINE {
+          return amend(at, x(at), exp_nonpositive(x(at) - peak) * factor) & live;
         };
       }, chunk.lookahead(call_.loss.input, 1), chunk.lookahead(call_.result, 1));
     };
-    if (!targets_.are_spread()) {
-      return write_with([](int64_t) { return [](int64_t, Vec<C> value) { return value; }; });
+    if constexpr (!Tile::kRows) {
+      if (selects_points()) {
+        return write_with([this](Strand strand) SOFTMAX_EXT_INLINE {
+          return [this, slot = strand.number * Tile::lanes](int64_t at, Vec<C> logit, Vec<C> share)
+                     SOFTMAX_EXT_INLINE {
+            return select(Tile::Sweep::position(at) == load<C>(points_.position + slot),
+                          at_class(slot, logit, share), share);
+          };
+        });
+      }
     }
-    write_with([spread = targets_.spread(chunk, scratch), this](int64_t strand) SOFTMAX_EXT_INLINE {
-      return [spread = spread(strand), grad = Tile::get(grad_, strand)](int64_t at, Vec<C> value)
-                 SOFTMAX_EXT_INLINE { return value - grad * spread(at); };
+    if (!targets_.are_spread()) {
+      return write_with([](Strand) { return [](int64_t, Vec<C>, Vec<C> share) { return share; }; });
+    }
+    write_with([spread = targets_.spread(chunk, scratch), this](Strand strand) SOFTMAX_EXT_INLINE {
+      return [spread = spread(strand), grad = Tile::get(grad_, strand)](int64_t at, Vec<C>,
+                                                                        Vec<C> share)
+                 SOFTMAX_EXT_INLINE { return share - grad * spread(at); };
     });
   }
 
-  // Overwrites each target's entry. Near a probability of 1, expm1 keeps its digits.
-  void write_points() {
+  void write_points(Scratch<C>& scratch) const {
     PerLine<C> entries;
+    targets_.find_logits(tile_, points_, scratch, entries);
     tile_.derive(entries, [&](int64_t slot) {
-      const Vec<C> log_p =
-          (load<C>(points_.logit + slot) - load<C>(peak_ + slot)) - load<C>(log_sum_ + slot);
-      const Vec<C> mass = load<C>(mass_[0] + slot), weight = load<C>(points_.weight + slot);
-      const Vec<C> own = weight * Vec<C>(targets_.sharp) + weight * Vec<C>(targets_.uniform);
-      return load<C>(grad_ + slot) * select(log_p > Vec<C>(-std::numbers::ln2_v<C>),
-                                            mass * exp_nonpositive<1>(log_p) + (mass - own),
-                                            mass * exp_nonpositive(log_p) - own);
+      const Vec<C> logit = load<C>(entries + slot);
+      return at_class(slot, logit,
+                      exp_nonpositive(logit - load<C>(peak_ + slot)) * load<C>(factor_ + slot));
     });
-    const Operand& result = call_.result;
-    const auto line_at = tile_.place(result);
-    const int64_t step = result.step;
-    with_floats(result.data, result.dtype, [&]<class T>(T* data) {
-      tile_.each_slot([&](int64_t slot, int64_t block, int64_t line) SOFTMAX_EXT_INLINE {
-        if (points_.element[slot] < 0) return;
-        data[line_at(block, line) + points_.element[slot] * step] = static_cast<T>(entries[slot]);
-      });
+    targets_.each_point(tile_, points_, call_.result, [&]<class T>(int64_t slot, T* element) {
+      *element = static_cast<T>(entries[slot]);
     });
   }
 
   const CrossEntropyBackward& call_;
   const Targets<C>& targets_;
   const Tile& tile_;
-  PerLine<C> grad_, peak_, log_sum_, factor_, mass_[1];
+  PerLine<C> grad_, peak_, log_sum_, mass_[1];
+  PerLine<C> factor_;              // Of exp(x - peak).
+  PerLine<C> own_;                 // The mass on the line's class, times its gradient.
+  PerLine<C> likely_, at_likely_;  // The logit of a probability above a half, or NaN, and the
+                                   // gradient if that is the class.
   Points<C> points_;
 };
 
@@ -103,8 +127,8 @@ template <class C>
 void run_in(const CrossEntropyBackward& call) {
   const Targets<C> targets(call.loss);
   const C smoothing_mass = targets.smoothing_mass();
-  traverse<C>(call.loss.shape, call.loss.input, targets.work(),
-              [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
+  const Tiling tiling = choose_tiling<C>(call.loss.shape, call.loss.input, targets.work());
+  traverse<C>(call.loss.shape, tiling, [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
     targets.each_part(tile, [&](const Tile& part, bool ignored) {
       if (!ignored) return Gradient<Tile>(call, targets, part).write(smoothing_mass, scratch);
       each_chunk(part, scratch, 1, [&](const Tile& chunk, Scratch<C>& scratch) {

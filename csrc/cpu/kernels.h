@@ -33,6 +33,8 @@ struct Masking {
   std::optional<Operand> mask;   // Booleans keep entries, and floats are added.
   std::optional<Operand> query;  // Causal: a line sees its elements up to dot(index, strides).
   bool safe = false;             // A line of only -inf gives zeros, not NaN.
+
+  bool is_plain() const { return scale == 1 && !mask && !query && !safe; }
 };
 
 struct Softmax {
@@ -60,9 +62,17 @@ struct Loss {
   int64_t first_class, classes;
 };
 
+// Over all the lines.
+struct LossTotals {
+  double loss = 0, weight = 0;
+
+  void operator+=(const LossTotals& more) { loss += more.loss, weight += more.weight; }
+};
+
 struct CrossEntropy {
   Loss loss;
-  Operand losses, weights;
+  std::optional<Operand> losses;
+  LossTotals* totals;
 };
 
 struct CrossEntropyBackward {

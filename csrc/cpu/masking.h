@@ -34,12 +34,12 @@ class Visibility {
     const Tile tile = near();
     const bool masked = masking_.mask && masking_.mask->dtype == c10::kBool;
     if (!masked && !masking_.query) {
-      return body([](int64_t) { return [](int64_t, Vec<C> value, Vec<C>) { return value; }; });
+      return body([](Strand) { return [](int64_t, Vec<C> value, Vec<C>) { return value; }; });
     }
     auto keep = tile.in(buffer);
     if (masked) keep = tile.read(*masking_.mask, buffer, /*shared=*/!masking_.query);
     if (masking_.query) add_causal(tile, keep, masked);
-    body([keep](int64_t strand) {
+    body([keep](Strand strand) {
       return [mask = keep(strand)](int64_t at, Vec<C> value, Vec<C> fill)
                  SOFTMAX_EXT_INLINE { return select(mask(at), value, fill); };
     });
@@ -53,7 +53,7 @@ class Visibility {
       last_seen[slot] = std::clamp<int64_t>(queries(block, line) - tile.begin, -1, tile.length);
     });
 
-    const auto visible = [keep, masked, last_seen = +last_seen](int64_t strand) SOFTMAX_EXT_INLINE {
+    const auto visible = [keep, masked, last_seen = +last_seen](Strand strand) SOFTMAX_EXT_INLINE {
       return [masked, mask = keep(strand), last = Tile::get(last_seen, strand)](int64_t at)
                  SOFTMAX_EXT_INLINE {
         const Vec<C> seen = Tile::Sweep::position(at) <= last;

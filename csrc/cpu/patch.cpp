@@ -2,35 +2,51 @@
 
 #include <algorithm>
 
-#include "transpose.h"
+#include "bands.h"
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
 namespace {
 
-// The ways to move data, in each direction: a whole vector, a transposed square, interleaved pairs,
+// Interleaved elements of another type pass through this many vectors on the stack.
+constexpr int64_t kConvertedVectors = 8 * kMaxBandVectors;
+
+struct Same {
+  SOFTMAX_EXT_INLINE auto operator()(const auto&, const auto& band) const { return band; }
+};
+
+// Moves the whole vectors among `count` neighbours.
+template <class Move, class C, class T>
+SOFTMAX_EXT_INLINE inline void run(T* memory, C* staged, int64_t count) {
+  int64_t u = 0;
+  for (; u + 2 * kLanes<C> <= count; u += 2 * kLanes<C>) Move::two_straight(memory + u, staged + u);
+  if (u + kLanes<C> <= count) Move::straight(memory + u, staged + u);
+}
+
+// The ways to move data, in each direction: a whole vector, a transposed square, interleaved runs,
 // and a vector one lane at a time.
 template <class C, class T>
 struct Read {
-  static constexpr bool kMayTouchGaps = true;
-
   SOFTMAX_EXT_INLINE static void straight(T* memory, C* staged) { store(staged, load<C>(memory)); }
   SOFTMAX_EXT_INLINE static void two_straight(T* memory, C* staged) {
     store(staged, load<C>(memory), load<C>(memory + kLanes<C>));
   }
 
-  SOFTMAX_EXT_INLINE static void square(T* memory, int64_t stride, C* staged, int64_t pitch,
-                                        int64_t count) {
+  SOFTMAX_EXT_INLINE static void square(T* memory, int64_t stride, C* staged, int64_t pitch) {
     const Square<C> vectors = load_transposed<C>(memory, stride);
 #pragma GCC unroll 4
-    for (int v = 0; v < kBlock<C>; ++v) {
-      if (v < count) store(staged + v * pitch, vectors[v]);
-    }
+    for (int v = 0; v < kBlock<C>; ++v) store(staged + v * pitch, vectors[v]);
   }
 
-  SOFTMAX_EXT_INLINE static void pairs(T* memory, C* staged, int64_t pitch) {
-    const Vec<C> low = load<C>(memory), high = load<C>(memory + kLanes<C>);
-    store(staged, pick_lanes(low, high, [](int u) { return 2 * u; }));
-    store(staged + pitch, pick_lanes(low, high, [](int u) { return 2 * u + 1; }));
+  static void woven(T* memory, C* staged, int64_t pitch, int64_t width, int64_t vectors) {
+    if constexpr (std::is_same_v<C, T>) {
+      map_bands<Same, kLargestBand<C>>(vectors, width, Bands<C, false>{staged, pitch},
+                                       Bands<C, false>{memory, Bands<C, false>::kEndToEnd});
+    } else {
+      C converted[kConvertedVectors * kLanes<C>];
+      run<Read>(memory, converted, width * vectors * kLanes<C>);
+      map_bands<Same, kLargestBand<C>>(vectors, width, Bands<C, false>{staged, pitch},
+                                       Bands<C, false>{converted, Bands<C, false>::kEndToEnd});
+    }
   }
 
   // Lanes from `count` on repeat the last element.
@@ -43,28 +59,30 @@ struct Read {
 
 template <class C, class T>
 struct Write {
-  static constexpr bool kMayTouchGaps = false;
-
   SOFTMAX_EXT_INLINE static void straight(T* memory, C* staged) { store(memory, load<C>(staged)); }
   SOFTMAX_EXT_INLINE static void two_straight(T* memory, C* staged) {
     store(memory, load<C>(staged), load<C>(staged + kLanes<C>));
   }
 
-  SOFTMAX_EXT_INLINE static void square(T* memory, int64_t stride, C* staged, int64_t pitch,
-                                        int64_t count) {
+  SOFTMAX_EXT_INLINE static void square(T* memory, int64_t stride, C* staged, int64_t pitch) {
     Square<C> vectors;
 #pragma GCC unroll 4
-    for (int64_t v = 0; v < kBlock<C>; ++v) {
-      vectors[v] = load<C>(staged + std::min(v, count - 1) * pitch);
-    }
+    for (int v = 0; v < kBlock<C>; ++v) vectors[v] = load<C>(staged + v * pitch);
     store_transposed<C>(memory, stride, vectors);
   }
 
-  SOFTMAX_EXT_INLINE static void pairs(T* memory, C* staged, int64_t pitch) {
-    const Vec<C> first = load<C>(staged), second = load<C>(staged + pitch);
-    store(memory, pick_lanes(first, second, [](int i) { return i / 2 + i % 2 * kLanes<C>; }));
-    store(memory + kLanes<C>,
-          pick_lanes(first, second, [](int i) { return (kLanes<C> + i) / 2 + i % 2 * kLanes<C>; }));
+  static void woven(T* memory, C* staged, int64_t pitch, int64_t width, int64_t vectors) {
+    if constexpr (std::is_same_v<C, T>) {
+      map_bands<Same, kLargestBand<C>>(vectors, width,
+                                       Bands<C, false>{memory, Bands<C, false>::kEndToEnd},
+                                       Bands<C, false>{staged, pitch});
+    } else {
+      C converted[kConvertedVectors * kLanes<C>];
+      map_bands<Same, kLargestBand<C>>(vectors, width,
+                                       Bands<C, false>{converted, Bands<C, false>::kEndToEnd},
+                                       Bands<C, false>{staged, pitch});
+      run<Write>(memory, converted, width * vectors * kLanes<C>);
+    }
   }
 
   SOFTMAX_EXT_INLINE static void strided(T* memory, int64_t stride, C* staged, int64_t count) {
@@ -80,6 +98,7 @@ void move(T* data, const Patch patch, const Staging<C> staging) {
   constexpr int64_t lanes = kLanes<C>, block = kBlock<C>;
   const int64_t across = patch.across, stride = patch.along_stride, pitch = staging.pitch;
   const int64_t staged_last = staging.overlaps ? patch.along - lanes : (patch.along - 1) & -lanes;
+  const bool is_ragged = patch.along % lanes != 0;
   const auto each_block = [&](const auto& body) SOFTMAX_EXT_INLINE {
     for (int64_t i = 0; i < patch.blocks; ++i) {
       body(data + i * patch.block_stride, staging.data + i * staging.block_pitch);
@@ -114,36 +133,38 @@ void move(T* data, const Patch patch, const Staging<C> staging) {
         Move::strided(memory, 0, staged, lanes);
       });
     });
+  } else if (stride == 1 && patch.blocks > 1) {
+    // Blocks are many and small, so they make the inner loop.
+    each_across(data, staging.data, [&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
+      each_vector(memory, staged, [&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
+        for (int64_t i = 0; i < patch.blocks; ++i) {
+          Move::straight(memory + i * patch.block_stride, staged + i * staging.block_pitch);
+        }
+      });
+    });
   } else if (stride == 1) {
     each_run([&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
-      int64_t u = 0;
-      for (; u + 2 * lanes <= patch.along; u += 2 * lanes) {
-        Move::two_straight(memory + u, staged + u);
-      }
-      if (u + lanes < patch.along) Move::straight(memory + u, staged + u);
-      if (u < patch.along) Move::straight(memory + patch.along - lanes, staged + staged_last);
+      run<Move>(memory, staged, patch.along);
+      if (is_ragged) Move::straight(memory + patch.along - lanes, staged + staged_last);
     });
-  } else if (patch.across_stride == 1 && across == 2 && stride == 2) {
-    in_bands([&](T* memory, C* staged) SOFTMAX_EXT_INLINE { Move::pairs(memory, staged, pitch); });
+  } else if (patch.across_stride == 1 && stride == across && across <= kLargestBand<C>) {
+    const int64_t vectors = patch.along / lanes;
+    const int64_t most = std::is_same_v<C, T> ? vectors : kConvertedVectors / across;
+    each_block([&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
+      for (int64_t i = 0; i < vectors; i += most) {
+        Move::woven(memory + i * lanes * across, staged + i * lanes, pitch, across,
+                    std::min(most, vectors - i));
+      }
+      if (is_ragged)
+        Move::woven(memory + (patch.along - lanes) * across, staged + staged_last, pitch, across,
+                    1);
+    });
   } else if (patch.across_stride == 1 && across >= block) {
     in_bands([&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
       for (int64_t next = 0; next < across; next += block) {
         const int64_t v = std::min(next, across - block);
-        Move::square(memory + v, stride, staged + v * pitch, pitch, block);
+        Move::square(memory + v, stride, staged + v * pitch, pitch);
       }
-    });
-  } else if (patch.across_stride == 1 && (Move::kMayTouchGaps || stride == across)) {
-    // A square is wider than the patch. Its excess lands on elements that come later, so it serves
-    // until it would pass the block's end.
-    const int64_t last_start = (patch.along - lanes) * stride + across - block;
-    each_block([&](T* start, C* staged) SOFTMAX_EXT_INLINE {
-      each_vector(start, staged, [&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
-        if (memory - start <= last_start) {
-          Move::square(memory, stride, staged, pitch, across);
-        } else {
-          lane_by_lane(memory, staged, lanes);
-        }
-      });
     });
   } else {
     in_bands([&](T* memory, C* staged) SOFTMAX_EXT_INLINE { lane_by_lane(memory, staged, lanes); });

@@ -28,6 +28,6 @@ class Scratch {
 
 // One number for each line of a tile, with room to finish on a whole vector.
 template <class C>
-using PerLine = C[kMaxTileLines + kUnroll + kLanes<C>];
+using PerLine = C[kMaxTileLines + kUnroll + 2 * kLanes<C>];
 
 }  // namespace softmax_ext::cpu::CPU_CAPABILITY

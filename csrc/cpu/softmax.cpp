@@ -1,11 +1,12 @@
 // Softmax and log-softmax, forward.
+#include "banded.h"
 #include "masking.h"
 #include "statistics.h"
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
 namespace {
 
-enum { kValues, kMask, kBias, kBufferCount };
+enum { kValues, kMask, kBias, kBufferCount, kTerms = kMask };
 
 // Loads input * scale + mask for the near part of a tile, and finds its peaks unless that is null.
 template <class Tile, class C>
@@ -21,7 +22,7 @@ typename Tile::Values load_logits(const Softmax& call, const Visibility<Tile>& v
   const auto logits = tile.in(scratch[kValues]);
   const auto load_with = [&](const auto& add_bias) {
     visibility.apply(scratch[kMask], [&](const auto& hide) {
-      const auto formula = [=, factor = Vec<C>(call.masking.scale)](int64_t strand)
+      const auto formula = [=, factor = Vec<C>(call.masking.scale)](Strand strand)
                                SOFTMAX_EXT_INLINE {
         return [x = input(strand), factor, add = add_bias(strand), hide = hide(strand)](int64_t at)
                    SOFTMAX_EXT_INLINE {
@@ -33,11 +34,11 @@ typename Tile::Values load_logits(const Softmax& call, const Visibility<Tile>& v
     });
   };
   if (mask && mask->dtype != c10::kBool) {
-    load_with([bias = tile.read(*mask, scratch[kBias], /*shared=*/true)](int64_t strand) {
+    load_with([bias = tile.read(*mask, scratch[kBias], /*shared=*/true)](Strand strand) {
       return [b = bias(strand)](int64_t at, Vec<C> x) SOFTMAX_EXT_INLINE { return x + b(at); };
     });
   } else {
-    load_with([](int64_t) { return [](int64_t, Vec<C> x) { return x; }; });
+    load_with([](Strand) { return [](int64_t, Vec<C> x) { return x; }; });
   }
   return logits;
 }
@@ -48,12 +49,12 @@ SOFTMAX_EXT_INLINE inline void write_output(const Softmax& call, const Tile& til
                                             Scratch<C>& scratch, typename Tile::Values held,
                                             C hidden, const Finish& finish) {
   const Visibility visibility(tile, call.masking);
-  visibility.near().write(call.output, scratch[kValues], [=](int64_t strand) SOFTMAX_EXT_INLINE {
+  visibility.near().write(call.output, scratch[kValues], [=](Strand strand) SOFTMAX_EXT_INLINE {
     return [x = held(strand), finish = finish(strand)](int64_t at)
                SOFTMAX_EXT_INLINE { return finish(x(at)); };
   });
   if (const Tile far = visibility.far(); far.length > 0) {
-    far.write(call.output, scratch[kValues], [&](int64_t strand) {
+    far.write(call.output, scratch[kValues], [&](Strand strand) {
       return [value = finish(strand)(Vec<C>(hidden))](int64_t) { return value; };
     });
   }
@@ -82,7 +83,8 @@ struct Probabilities {
     const auto logits = load_logits(call, visibility, scratch, stats[kPeak]);
     const Tile near = visibility.near();
     const auto held = exponentials(near, scratch);
-    exponentiate(near, logits, held, stats[kPeak], stats[kSum], tile.lookahead(call.input, 1));
+    exponentiate(near, logits, held, stats[kPeak], stats[kSum], tile.lookahead(call.input, 1),
+                 tile.lookahead(call.output, near.borrow(call.output) ? 1 : 0));
     return held;
   }
 
@@ -110,7 +112,7 @@ struct Probabilities {
       return call.masking.safe ? factor & (sum != Vec<C>(0)) : factor;
     });
     write_output(call, tile, scratch, held, C(0),
-                 [factors = +factors](int64_t strand) SOFTMAX_EXT_INLINE {
+                 [factors = +factors](Strand strand) SOFTMAX_EXT_INLINE {
       return [factor = Tile::get(factors, strand)](Vec<C> exponential)
                  SOFTMAX_EXT_INLINE { return exponential * factor; };
     });
@@ -146,18 +148,77 @@ struct LogProbabilities {
       return call.masking.safe ? log_sum & (rest != Vec<C>(-1)) : log_sum;
     });
     write_output(call, tile, scratch, held, -kInfinity<C>,
-                 [peaks = +stats[kPeak], log_sums = +log_sums](int64_t strand) SOFTMAX_EXT_INLINE {
+                 [peaks = +stats[kPeak], log_sums = +log_sums](Strand strand) SOFTMAX_EXT_INLINE {
       return [peak = Tile::get(peaks, strand), log_sum = Tile::get(log_sums, strand)](Vec<C> x)
                  SOFTMAX_EXT_INLINE { return (x - peak) - log_sum; };
     });
   }
 };
 
+// A plain call on short lines takes three steps: each line's gaps to its peak, their exponentials
+// with no regard to lines, and each line's shares. In one loop, the chain would be too long to
+// overlap.
+struct Gaps {
+  template <class C, size_t N>
+  SOFTMAX_EXT_INLINE Band<C, N> operator()(const auto& folds, const Band<C, N>& x) const {
+    const Vec<C> peak = folds.largest(x);
+    return tabulate<N>([&](size_t i) SOFTMAX_EXT_INLINE { return x[i] - peak; });
+  }
+};
+
+struct Shares {
+  template <class C, size_t N>
+  SOFTMAX_EXT_INLINE Band<C, N> operator()(const auto& folds, const Band<C, N>& terms) const {
+    const Vec<C> factor = Vec<C>(1) / folds.sum(terms);
+    return tabulate<N>([&](size_t i) SOFTMAX_EXT_INLINE { return terms[i] * factor; });
+  }
+};
+
+struct Rests {
+  template <class C, size_t N>
+  SOFTMAX_EXT_INLINE Vec<C> operator()(const auto& folds, const Band<C, N>& terms) const {
+    const auto below = tabulate<N>(
+        [&](size_t i) SOFTMAX_EXT_INLINE { return terms[i] & (terms[i] != Vec<C>(1)); });
+    return rest_from<C>({folds.sum(below), folds.sum(terms)});
+  }
+};
+
+template <class Tile, class C>
+void normalise_bands(const Softmax& call, const Tile& tile, Scratch<C>& scratch) {
+  C *const gaps = scratch[kValues], *const terms = scratch[call.log ? kTerms : kValues];
+  const Banded bands(tile);
+  bands.template map<Gaps>(bands.in(gaps), bands.read(call.input, gaps));
+  const auto exponentiate_all = [&](const ColumnSweep<C> sweep, int64_t pitch,
+                                    const auto&... lookaheads) {
+    sweep.map([gaps = Strands<C, false>{gaps, pitch}](Strand strand) SOFTMAX_EXT_INLINE {
+      return [gap = gaps(strand)](int64_t at)
+                 SOFTMAX_EXT_INLINE { return exp_nonpositive(gap(at)); };
+    }, Strands<C, false>{terms, pitch}, lookaheads...);
+  };
+  const auto next = tile.lookahead(call.input, 1), output = tile.lookahead(call.output, 0);
+  if constexpr (Tile::kRows) {
+    // Short rows lie end to end in scratch, so no lane is wasted.
+    const int64_t vectors = ceil_div(tile.buffer_size(), kLanes<C>);
+    exponentiate_all({vectors, 1, vectors}, 0, next.flat(), output.flat());
+  } else {
+    exponentiate_all(tile.sweep(), tile.pitch(), next, output);
+  }
+  if (!call.log) return bands.template write<Shares>(call.output, gaps, bands.in(terms));
+  typename LogProbabilities<Tile>::Stats stats;
+  tile.fill(stats[kPeak], 0);
+  bands.template map<Rests>({{stats[kSum]}}, bands.in(terms));
+  LogProbabilities<Tile>{call}.finish(tile, scratch, tile.in(gaps), stats);
+}
+
 template <class C>
 void run_in(const Softmax& call) {
-  const int64_t buffers = call.masking.mask || call.masking.query ? kBufferCount : 1;
-  traverse<C>(call.shape, call.input, {buffers},
-              [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
+  const bool is_plain = call.masking.is_plain();
+  const bool keeps_terms = call.log && call.shape.length <= kLargestBand<C> * kLanes<C>;
+  const int64_t buffers = is_plain ? 1 + keeps_terms : kBufferCount;
+  const Tiling tiling = choose_tiling<C>(call.shape, call.input,
+                                         {.buffers = buffers, .has_bands = is_plain && !call.log});
+  traverse<C>(call.shape, tiling, [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
+    if (is_plain && Banded<Tile>::suits(tile)) return normalise_bands(call, tile, scratch);
     if (call.log) return normalise(tile, scratch, LogProbabilities<Tile>{call});
     if (tile.tiling.chunks.parts() == 1 || tile.borrow(call.output)) {
       return normalise(tile, scratch, Probabilities<Tile>{call});

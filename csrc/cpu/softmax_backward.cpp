@@ -1,6 +1,7 @@
 // Softmax and log-softmax, backward, from the output y and its gradient g:
 //   softmax      y * (g - sum(g * y))
 //   log-softmax  g - exp(y) * sum(g)
+#include "banded.h"
 #include "elementary.h"
 #include "masking.h"
 #include "traverse.h"
@@ -10,6 +11,11 @@ namespace {
 
 enum { kGrad, kOutput, kMask, kBufferCount };
 enum { kSum, kLive };
+
+template <bool Log, class C>
+SOFTMAX_EXT_INLINE inline Vec<C> gradient(Vec<C> grad, Vec<C> output, Vec<C> sum) {
+  return Log ? fmadd(exp_nonpositive(output), sum.neg(), grad) : output * (grad - sum);
+}
 
 template <class Tile, bool Log, class C = typename Tile::C>
 struct Gradient {
@@ -38,14 +44,14 @@ struct Gradient {
                tile.lookahead(call.result, 0));
     } else {
       visibility.apply(scratch[kMask], [&](const auto& hide) {
-        near.sum(stats[kSum], [=](int64_t strand) SOFTMAX_EXT_INLINE {
+        near.sum(stats[kSum], [=](Strand strand) SOFTMAX_EXT_INLINE {
           return [g = held.grad(strand), y = held.output(strand), hide = hide(strand)](int64_t at)
                      SOFTMAX_EXT_INLINE { return hide(at, g(at) * y(at), Vec<C>(0)); };
         }, kDiscard, tile.lookahead(call.result, 0));
       });
     }
     if (call.masking.safe) {
-      near.sum(stats[kLive], [=](int64_t strand) SOFTMAX_EXT_INLINE {
+      near.sum(stats[kLive], [=](Strand strand) SOFTMAX_EXT_INLINE {
         return [y = held.output(strand)](int64_t at) SOFTMAX_EXT_INLINE {
           return (y(at) != Vec<C>(Log ? -kInfinity<C> : 0)) & Vec<C>(1);
         };
@@ -66,15 +72,12 @@ struct Gradient {
     visibility.apply(scratch[kMask], [&](const auto& hide) {
       visibility.near().write(call.result, scratch[kGrad],
                               [=, sums = +stats[kSum], lives = +stats[kLive],
-                               scale = Vec<C>(call.masking.scale)](int64_t strand)
+                               scale = Vec<C>(call.masking.scale)](Strand strand)
                                   SOFTMAX_EXT_INLINE {
         return [g = held.grad(strand), y = held.output(strand), hide = hide(strand),
                 sum = Tile::get(sums, strand), scale,
                 live = Tile::get(lives, strand) != Vec<C>(0)](int64_t at) SOFTMAX_EXT_INLINE {
-          const Vec<C> grad = g(at), output = y(at);
-          const Vec<C> result =
-              Log ? fmadd(exp_nonpositive(output), sum.neg(), grad) : output * (grad - sum);
-          return hide(at, (result * scale) & live, Vec<C>(0));
+          return hide(at, (gradient<Log>(g(at), y(at), sum) * scale) & live, Vec<C>(0));
         };
       });
     });
@@ -92,27 +95,46 @@ void write_rows_at_once(const SoftmaxBackward& call, const Tile<C, true>& tile,
   const auto grad = tile.read(call.grad, scratch[kGrad]),
              output = tile.read(call.output, scratch[kOutput]);
   const auto formula = [=, sweep = tile.sweep(),
-                        ahead = tile.lookahead(call.result, 0)](int64_t strand) SOFTMAX_EXT_INLINE {
+                        ahead = tile.lookahead(call.result, 0)](Strand strand) SOFTMAX_EXT_INLINE {
     const auto product = [g = grad(strand), y = output(strand)](int64_t at)
                              SOFTMAX_EXT_INLINE { return g(at) * y(at); };
-    const Vec<C> lanes =
-        sweep.template fold_row<false>(strand, Vec<C>(0), Add(), product, kDiscard(strand), ahead);
+    const Vec<C> lanes = sweep.template fold_row<false>(strand.number, Vec<C>(0), Add(), product,
+                                                        kDiscard(strand), ahead);
     return [g = grad(strand), y = output(strand),
             sum = cast_bits<Vec<C>>(fold_lanes<1>(lanes, Add()))](int64_t at)
-               SOFTMAX_EXT_INLINE { return y(at) * (g(at) - sum); };
+               SOFTMAX_EXT_INLINE { return gradient<false>(g(at), y(at), sum); };
   };
   tile.write(call.result, scratch[kGrad], formula);
 }
 
+// Plain softmax on short lines.
+struct OfBands {
+  template <class C, size_t N>
+  SOFTMAX_EXT_INLINE Band<C, N> operator()(const auto& folds, const Band<C, N>& g,
+                                           const Band<C, N>& y) const {
+    const Vec<C> sum =
+        folds.sum(tabulate<N>([&](size_t i) SOFTMAX_EXT_INLINE { return g[i] * y[i]; }));
+    return tabulate<N>([&](size_t i)
+                           SOFTMAX_EXT_INLINE { return gradient<false>(g[i], y[i], sum); });
+  }
+};
+
 template <class C>
 void run_in(const SoftmaxBackward& call) {
-  traverse<C>(call.shape, call.grad, {kBufferCount, /*is_light=*/!call.log},
-              [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
+  const bool is_plain = call.masking.is_plain() && !call.log;
+  const Tiling tiling =
+      choose_tiling<C>(call.shape, call.grad,
+                       {.buffers = kBufferCount, .is_light = !call.log, .has_bands = is_plain});
+  traverse<C>(call.shape, tiling, [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
     if (call.log) return normalise(tile, scratch, Gradient<Tile, true>{call});
+    if (is_plain && Banded<Tile>::suits(tile)) {
+      const Banded bands(tile);
+      return bands.template write<OfBands>(call.result, scratch[kGrad],
+                                           bands.read(call.grad, scratch[kGrad]),
+                                           bands.read(call.output, scratch[kOutput]));
+    }
     if constexpr (Tile::kRows) {
-      const auto& [scale, mask, query, safe] = call.masking;
-      if (scale == 1 && !mask && !query && !safe && tile.tiling.chunks.parts() == 1 &&
-          tile.length >= kUnroll * Tile::lanes) {
+      if (is_plain && tile.tiling.chunks.parts() == 1) {
         return write_rows_at_once(call, tile, scratch);
       }
     }

@@ -35,19 +35,28 @@ typename Tile::Values load_with_peaks(const Tile& tile, const Operand& input, C*
 template <class Tile, class C, class Values>
 void exponentiate(const Tile& tile, Values logits, Values result, const C* peaks, C* sums,
                   const auto&... lookaheads) {
-  const auto exponentials = [=](int64_t strand) SOFTMAX_EXT_INLINE {
+  const auto exponentials = [=](Strand strand) SOFTMAX_EXT_INLINE {
     return [x = logits(strand), peak = Tile::get(peaks, strand)](int64_t at)
                SOFTMAX_EXT_INLINE { return exp_nonpositive(x(at) - peak); };
   };
   tile.sum(sums, exponentials, result, lookaheads...);
 }
 
-// Sums exp(x - peak) without the 1 of one maximal element, which would swallow a small remainder.
+// The sum of exp(x - peak) without the 1 of one maximal element, which would swallow a small
+// remainder. It comes from two sums, of the terms below the peak and of them all, which differ by
+// the number of maximal elements. A tile's lines are short enough to tell it.
 // A line of only -inf gives -1.
+template <class C>
+SOFTMAX_EXT_INLINE inline Vec<C> rest_from(const Pair<Vec<C>>& sums) {
+  const Vec<C> rounder(kRounder<C> + kRounder<C> / 2);
+  const Vec<C> ties = (sums.second - sums.first + rounder) - rounder;
+  return ties - Vec<C>(1) + sums.first;
+}
+
 template <class Tile, class C, class Values>
 void sum_all_but_peak(const Tile& tile, Values logits, const C* peaks, C* rests,
                       const auto&... lookaheads) {
-  const auto terms = [=](int64_t strand) SOFTMAX_EXT_INLINE {
+  const auto terms = [=](Strand strand) SOFTMAX_EXT_INLINE {
     return [x = logits(strand), peak = Tile::get(peaks, strand)](int64_t at) SOFTMAX_EXT_INLINE {
       const Vec<C> gap = x(at) - peak;
       const Vec<C> term = exp_nonpositive(gap);
@@ -59,11 +68,7 @@ void sum_all_but_peak(const Tile& tile, Values logits, const C* peaks, C* rests,
   tile.sweep().fold(Pair<C*>{rests, totals}, Pair<Vec<C>>{0, 0}, Add(), terms, kDiscard,
                     lookaheads...);
   tile.derive(rests, [&](int64_t slot) {
-    // The sums differ by the number of maximal elements. A tile's lines are short enough to tell
-    // it.
-    const Vec<C> below = load<C>(rests + slot), rounder(kRounder<C> + kRounder<C> / 2);
-    const Vec<C> ties = (load<C>(totals + slot) - below + rounder) - rounder;
-    return ties - Vec<C>(1) + below;
+    return rest_from<C>({load<C>(rests + slot), load<C>(totals + slot)});
   });
 }
 

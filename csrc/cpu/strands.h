@@ -6,14 +6,21 @@
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
 
+// Which of a tile's strands is meant.
+struct Strand {
+  int64_t number;
+  bool is_last = false;  // Columns that do not fill their last vector need to know.
+};
+
 // Strands in a tensor or in scratch. In rows, a strand's elements are neighbours.
 template <class C, bool Rows>
 struct Strands {
   C* data;
-  int64_t pitch;  // Rows: from one strand to the next. Columns: from one element to the next.
+  int64_t pitch;        // Rows: from one strand to the next. Columns: from one element to the next.
+  int64_t overlap = 0;  // Columns: the lanes that the last strand shares with the one before.
 
-  // strand(at) loads the vector at an element, and strand(at, vector) stores it.
-  struct Strand {
+  // cursor(at) loads the vector at an element, and cursor(at, vector) stores it.
+  struct Cursor {
     C* data;
     int64_t step;
 
@@ -25,8 +32,9 @@ struct Strands {
     }
   };
 
-  SOFTMAX_EXT_INLINE Strand operator()(int64_t strand) const {
-    return {data + strand * (Rows ? pitch : kLanes<C>), pitch};
+  SOFTMAX_EXT_INLINE Cursor operator()(Strand strand) const {
+    return {data + strand.number * (Rows ? pitch : kLanes<C>)-(strand.is_last ? overlap : 0),
+            pitch};
   }
 };
 
@@ -35,18 +43,19 @@ struct Strands {
 template <class C, bool Rows>
 struct Lookahead {
   uintptr_t address;
-  int64_t strand_bytes, element_bytes;
+  int64_t far_bytes;   // From one run of neighbours to the next.
+  int64_t near_bytes;  // From one neighbour to the next.
+
+  // The same memory, for a pass that takes a tile of rows as one run.
+  Lookahead<C, false> flat() const { return {address, 0, near_bytes}; }
 
   template <int Vectors>
   SOFTMAX_EXT_INLINE void touch(int64_t strand, int64_t at) const {
-    // Vectors of a row share cache lines.
-    constexpr int stride = Rows ? kCacheLineBytes / sizeof(C) : 1,
-                  span = Vectors * (Rows ? kLanes<C> : 1);
+    const uintptr_t first = address + (Rows ? strand * far_bytes + at * near_bytes
+                                            : at * far_bytes + strand * kLanes<C> * near_bytes);
 #pragma GCC unroll 4
-    for (int i = 0; i < span; i += stride) {
-      __builtin_prefetch(
-          reinterpret_cast<void*>(address + strand * strand_bytes + (at + i) * element_bytes),
-          /*rw=*/0, /*locality=*/2);
+    for (size_t i = 0; i < Vectors * sizeof(Vec<C>); i += kCacheLineBytes) {
+      __builtin_prefetch(reinterpret_cast<void*>(first + i), /*rw=*/0, /*locality=*/2);
     }
   }
 };

@@ -11,6 +11,7 @@
 #include <algorithm>
 
 #include "scratch.h"
+#include "strands.h"
 #include "transpose.h"
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
@@ -31,7 +32,7 @@ struct Larger {
 };
 
 // The `keep` of a pass that stores nothing.
-inline constexpr auto kDiscard = [](int64_t) { return [](int64_t, const auto&) {}; };
+inline constexpr auto kDiscard = [](Strand) { return [](int64_t, const auto&) {}; };
 
 // Two sums that are taken in one pass, into two statistics.
 template <class T>
@@ -61,6 +62,15 @@ union Uninitialised {
   Value at[N];
 };
 
+template <int N, class Value, class Fold>
+SOFTMAX_EXT_INLINE inline Value in_pairs(const Value* values, const Fold& fold) {
+  if constexpr (N == 1) {
+    return values[0];
+  } else {
+    return fold(in_pairs<N / 2>(values, fold), in_pairs<N - N / 2>(values + N / 2, fold));
+  }
+}
+
 // N vectors, `Span` elements apart, folded. All are made before any is kept, so they overlap.
 template <int N, int64_t Span, class Make, class Put, class Fold>
 SOFTMAX_EXT_INLINE inline auto unrolled(int64_t at, const Make& make, const Put& put,
@@ -68,13 +78,7 @@ SOFTMAX_EXT_INLINE inline auto unrolled(int64_t at, const Make& make, const Put&
   return [&]<int... I>(std::integer_sequence<int, I...>) SOFTMAX_EXT_INLINE {
     const std::array v{make(at + I * Span)...};
     (put(at + I * Span, v[I]), ...);
-    if constexpr (N == 4) {
-      return fold(fold(v[0], v[1]), fold(v[2], v[3]));
-    } else if constexpr (N == 2) {
-      return fold(v[0], v[1]);
-    } else {
-      return v[0];
-    }
+    return in_pairs<N>(v.data(), fold);
   }(std::make_integer_sequence<int, N>());
 }
 
@@ -90,14 +94,19 @@ struct RowSweep {
   // For each lane of the vector at `at`, the number of its element.
   SOFTMAX_EXT_INLINE static Vec<C> position(int64_t at) { return Vec<C>(at) + lane_numbers<C>(); }
 
+  // A mask of the lanes of a row's last vector that do not overlap the one before.
+  SOFTMAX_EXT_INLINE static Vec<C> fresh_lanes(int64_t length) {
+    return position(length - kSpan) >= Vec<C>((length - 1) & -kSpan);
+  }
+
   template <class Formula, class Keep, class... Lookaheads>
   __attribute__((noinline)) void map(const Formula formula, const Keep keep,
                                      const Lookaheads... ahead) const {
     const int64_t count = strands, last = length - kSpan;
     const auto each_row = [&]<bool Short>() SOFTMAX_EXT_INLINE {
       for (int64_t strand = 0; strand < count; ++strand) {
-        const auto make = formula(strand);
-        const auto put = keep(strand);
+        const auto make = formula(Strand{strand});
+        const auto put = keep(Strand{strand});
         const auto tail = make(last);
         int64_t at = 0;
         for (; !Short && at + kSpan < last; at += 2 * kSpan) {
@@ -143,8 +152,7 @@ struct RowSweep {
     if (!has_tail) return total;
     put(last, tail);
     // The overlap must not be added twice.
-    if constexpr (std::is_same_v<Fold, Add>)
-      tail = tail & (position(last) >= Vec<C>((length - 1) & -kSpan));
+    if constexpr (std::is_same_v<Fold, Add>) tail = tail & fresh_lanes(length);
     return fold(total, tail);
   }
 
@@ -157,8 +165,8 @@ struct RowSweep {
     Uninitialised<Value, kMaxTileRows + 3> partials;
     const auto each_row = [&]<bool Short>() SOFTMAX_EXT_INLINE {
       for (int64_t strand = 0; strand < count; ++strand) {
-        partials.at[strand] =
-            self.fold_row<Short>(strand, start, fold, formula(strand), keep(strand), ahead...);
+        partials.at[strand] = self.fold_row<Short>(strand, start, fold, formula(Strand{strand}),
+                                                   keep(Strand{strand}), ahead...);
       }
     };
     is_short ? each_row.template operator()<true>() : each_row.template operator()<false>();
@@ -173,31 +181,25 @@ struct RowSweep {
   }
 };
 
-// All the strands advance together, a few elements at a time, which follows the order of memory.
+// Strands advance together, an element at a time, which follows the order of memory. The few that
+// do not make up a group then catch up, one by one.
 template <class C>
 struct ColumnSweep {
-  static constexpr int64_t kSpan = 1, kStep = kUnroll;
+  static constexpr int64_t kSpan = 1, kStep = 1;
   int64_t strands, length;
+  int64_t whole;  // The strands before one that overlaps its neighbour, or all of them.
 
   SOFTMAX_EXT_INLINE static Vec<C> position(int64_t at) { return Vec<C>(at); }
 
   template <class Formula, class Keep, class... Lookaheads>
   __attribute__((noinline)) void map(const Formula formula, const Keep keep,
                                      const Lookaheads... ahead) const {
-    const int64_t count = strands, end = length;
-    int64_t at = 0;
-    for (; at + 2 <= end; at += 2) {
-      for (int64_t strand = 0; strand < count; ++strand) {
-        (ahead.template touch<2>(strand, at), ...);
-        const auto make = formula(strand);
-        const auto put = keep(strand);
-        const auto a = make(at), b = make(at + 1);
-        put(at, a), put(at + 1, b);
+    const ColumnSweep self = *this;
+    for (int64_t begin = 0; begin < self.length; begin += kSumBlock) {
+      self.grouped(begin, formula, keep, [](int64_t, Vec<C>) {}, ahead...);
+      for (int64_t number = self.whole & -kUnroll; number < self.strands; ++number) {
+        self.alone(number, begin, formula, keep, [](Vec<C>) {}, ahead...);
       }
-    }
-    for (int64_t strand = 0; at < end && strand < count; ++strand) {
-      (ahead.template touch<1>(strand, at), ...);
-      keep(strand)(at, formula(strand)(at));
     }
   }
 
@@ -205,32 +207,60 @@ struct ColumnSweep {
   __attribute__((noinline)) void fold(Results results, const Value start, const Fold fold,
                                       const Formula formula, const Keep keep,
                                       const Lookaheads... ahead) const {
-    const int64_t count = strands, end = length;
+    const ColumnSweep self = *this;
     Uninitialised<Value, kMaxTileLines / kLanes<C>> blocks;
-    for (int64_t begin = 0; begin < end; begin += kSumBlock * kStep) {
-      const int64_t block_end = std::min(end, begin + kSumBlock * kStep);
-      // A block's first step starts the accumulators, and its last step moves them to the results.
-      const auto step = [&]<int N>(int64_t at) SOFTMAX_EXT_INLINE {
-        const bool opens = at == begin, closes = at + N == block_end;
-        for (int64_t strand = 0; strand < count; ++strand) {
-          (ahead.template touch<N>(strand, at), ...);
-          const Value sum = fold(opens ? start : blocks.at[strand],
-                                 unrolled<N, 1>(at, formula(strand), keep(strand), fold));
-          if (!closes) {
-            blocks.at[strand] = sum;
-            continue;
-          }
-          each_part([&](C* statistic, Vec<C> part) SOFTMAX_EXT_INLINE {
-            C* total = statistic + strand * kLanes<C>;
-            store(total, begin == 0 ? part : fold(load<C>(total), part));
-          }, results, sum);
-        }
-        return at + N;
+    for (int64_t begin = 0; begin < self.length; begin += kSumBlock) {
+      const auto close = [&](int64_t number, const Value& block) SOFTMAX_EXT_INLINE {
+        each_part([&](C* statistic, Vec<C> part) SOFTMAX_EXT_INLINE {
+          C* total = statistic + number * kLanes<C>;
+          store(total, begin == 0 ? part : fold(load<C>(total), part));
+        }, results, block);
       };
-      int64_t at = begin;
-      while (at + kStep <= block_end) at = step.template operator()<kStep>(at);
-      if (at + 2 <= block_end) at = step.template operator()<2>(at);
-      if (at < block_end) step.template operator()<1>(at);
+      const int64_t groups_end = self.whole & -kUnroll;
+      for (int64_t number = 0; number < groups_end; ++number) blocks.at[number] = start;
+      self.grouped(begin, formula, keep,
+                   [&](int64_t number, const Value& value) SOFTMAX_EXT_INLINE {
+        blocks.at[number] = fold(blocks.at[number], value);
+      }, ahead...);
+      for (int64_t number = 0; number < groups_end; ++number) close(number, blocks.at[number]);
+      for (int64_t number = groups_end; number < self.strands; ++number) {
+        Value block = start;
+        self.alone(number, begin, formula, keep, [&](const Value& value) SOFTMAX_EXT_INLINE {
+          block = fold(block, value);
+        }, ahead...);
+        close(number, block);
+      }
+    }
+  }
+
+ private:
+  // Both make and keep kSumBlock elements from `begin` on, and hand them to `take` as well.
+  SOFTMAX_EXT_INLINE void grouped(int64_t begin, const auto& formula, const auto& keep,
+                                  const auto& take, const auto&... ahead) const {
+    if (whole < kUnroll) return;
+    for (int64_t at = begin, end = std::min(length, begin + kSumBlock); at < end; ++at) {
+      const auto make = [&](int64_t number)
+                            SOFTMAX_EXT_INLINE { return formula(Strand{number})(at); };
+      const auto put = [&](int64_t number, const auto& value) SOFTMAX_EXT_INLINE {
+        keep(Strand{number})(at, value), take(number, value);
+      };
+      for (int64_t number = 0; number + kUnroll <= whole; number += kUnroll) {
+        (ahead.template touch<kUnroll>(number, at), ...);
+        unrolled<kUnroll, 1>(number, make, put, Add());
+      }
+    }
+  }
+
+  SOFTMAX_EXT_INLINE void alone(int64_t number, int64_t begin, const auto& formula,
+                                const auto& keep, const auto& take, const auto&... ahead) const {
+    const Strand strand{number, number == whole};
+    const auto make = formula(strand);
+    const auto put = keep(strand);
+#pragma GCC unroll 2
+    for (int64_t at = begin, end = std::min(length, begin + kSumBlock); at < end; ++at) {
+      (ahead.template touch<1>(number, at), ...);
+      const auto value = make(at);
+      put(at, value), take(value);
     }
   }
 };

@@ -17,11 +17,11 @@ enum { kLogits, kProbabilities, kWeights, kLossBuffers };
 // The class target of each line of a tile.
 template <class C>
 struct Points {
-  PerLine<C> counted;              // A mask: the line is not ignored.
-  PerLine<C> weight;               // Of the class, or 0 if it is ignored.
-  PerLine<C> present;              // A mask: the class is among the input's.
-  PerLine<C> logit;                // If it is present.
-  int64_t element[kMaxTileLines];  // Where it is, or -1.
+  PerLine<C> counted;  // A mask: the line is not ignored.
+  PerLine<C> weight;   // Of the class, or 0 if it is ignored.
+  PerLine<C> present;  // A mask: the class is among the input's.
+
+  PerLine<C> position;  // Where it is, if the tile compares targets.
 };
 
 template <class C>
@@ -51,36 +51,56 @@ class Targets {
     return uniform * std::accumulate(weight_, weight_ + loss_.classes, 0.0L);
   }
 
+  // Whether a tile finds each line's class by comparing whole vectors with its position.
+  template <class Tile>
+  static bool compares(const Tile& tile) {
+    return !Tile::kRows && tile.length <= kMaxComparedClasses;
+  }
+
   // Probability targets have no points, and each line counts once.
   template <class Tile>
   void find_points(const Tile& tile, Points<C>& points) const {
-    tile.fill(points.counted, mask_of<C>(true));
-    tile.fill(points.present, mask_of<C>(are_classes()));
-    tile.fill(points.weight, 1);
-    if (!are_classes()) return tile.fill(points.logit, 0);
-    // Copies, which the stores below cannot alias.
-    const auto* const targets = static_cast<const int64_t*>(loss_.target.data);
-    const auto target_at = tile.place(loss_.target), line_at = tile.place(loss_.input);
-    const int64_t ignore_index = loss_.ignore_index, step = loss_.input.step;
-    const uint64_t first = loss_.first_class, classes = loss_.classes, length = tile.length;
-    const C* const weight = weight_;
-    with_floats(loss_.input.data, loss_.input.dtype, [&](const auto* logits) SOFTMAX_EXT_INLINE {
-      tile.each_slot([&](int64_t slot, int64_t block, int64_t line) SOFTMAX_EXT_INLINE {
-        const int64_t target = targets[target_at(block, line)];
-        const uint64_t element = uint64_t(target) - first;
-        if (element < length && target != ignore_index) [[likely]] {
-          points.logit[slot] = load_one<C>(logits + line_at(block, line) + element * step);
-          points.element[slot] = element;
-        } else {
-          points.present[slot] = points.logit[slot] = 0;
-          points.element[slot] = -1;
-          if (target == ignore_index) {
-            points.counted[slot] = points.weight[slot] = 0;
-            return;
-          }
-          if (uint64_t(target) >= classes) reject(target);
-        }
-        if (weight) points.weight[slot] = weight[target];
+    if (!are_classes()) {
+      tile.fill(points.counted, mask_of<C>(true)), tile.fill(points.weight, 1);
+      return tile.fill(points.present, 0);
+    }
+    classify(tile, points);
+
+    if (weight_) {
+      each_target(tile, points.counted, [&](int64_t slot, int64_t, int64_t, int64_t target) {
+        points.weight[slot] = weight_[target];
+      });
+    }
+  }
+
+  // The logit at each line's class, or 0 where that is not present.
+  template <class Tile>
+  void find_logits(const Tile& tile, const Points<C>& points, Scratch<C>& scratch, C* found) const {
+    if (!are_classes()) {
+      tile.fill(found, 0);
+    } else if (compares(tile)) {
+      tile.sum(found, [logits = tile.read(loss_.input, scratch[kLogits]),
+                       positions = +points.position](Strand strand) SOFTMAX_EXT_INLINE {
+        return [x = logits(strand), position = Tile::get(positions, strand)](int64_t at)
+                   SOFTMAX_EXT_INLINE { return x(at) & (Tile::Sweep::position(at) == position); };
+      });
+    } else {
+      tile.fill(found, 0);
+      each_point(tile, points, loss_.input,
+                 [&](int64_t slot, const auto* logit) { found[slot] = load_one<C>(logit); });
+    }
+  }
+
+  // body(slot, pointer) for the element of `operand` at each line's class, where that is present.
+  template <class Tile, class Body>
+  void each_point(const Tile& tile, const Points<C>& points, const Operand& operand,
+                  const Body& body) const {
+    with_floats(operand.data, operand.dtype, [&](auto* data) SOFTMAX_EXT_INLINE {
+      each_target(
+          tile, points.present,
+          [&, line_at = tile.place(operand), step = operand.step, first = loss_.first_class](
+              int64_t slot, int64_t block, int64_t line, int64_t target) SOFTMAX_EXT_INLINE {
+        body(slot, data + line_at(block, line) + (target - first) * step);
       });
     });
   }
@@ -93,8 +113,7 @@ class Targets {
         soft ? tile.read(loss_.target, scratch[kProbabilities]) : tile.in(scratch[kProbabilities]);
     const auto weights = weighted ? tile.read(*weights_, scratch[kWeights], /*shared=*/true)
                                   : tile.in(scratch[kWeights]);
-    return [=, sharp = Vec<C>(sharp), uniform = Vec<C>(uniform)](int64_t strand)
-               SOFTMAX_EXT_INLINE {
+    return [=, sharp = Vec<C>(sharp), uniform = Vec<C>(uniform)](Strand strand) SOFTMAX_EXT_INLINE {
       return [=, q = probabilities(strand), w = weights(strand)](int64_t at) SOFTMAX_EXT_INLINE {
         const Vec<C> mass = soft ? fmadd(q(at), sharp, uniform) : uniform;
         return weighted ? mass * w(at) : mass;
@@ -121,6 +140,47 @@ class Targets {
   }
 
  private:
+  // body(slot, block, line, target) for each slot that the mask `chosen` has, or for all of them.
+  template <class Tile, class Body>
+  SOFTMAX_EXT_INLINE void each_target(const Tile& tile, const C* chosen, const Body& body) const {
+    const auto* const targets = static_cast<const int64_t*>(loss_.target.data);
+    tile.each_slot([&, target_at = tile.place(loss_.target)](int64_t slot, int64_t block,
+                                                             int64_t line) SOFTMAX_EXT_INLINE {
+      if (!chosen || cast_bits<Integer<C>>(chosen[slot]))
+        body(slot, block, line, targets[target_at(block, line)]);
+    });
+  }
+
+  // Checks the targets, and fills the masks and positions.
+  template <class Tile>
+  void classify(const Tile& tile, Points<C>& points) const {
+    constexpr int32_t kAbsent = -1, kIgnored = -2;
+    const int64_t ignore_index = loss_.ignore_index;
+    const uint64_t first = loss_.first_class, length = tile.length;
+    int32_t any_absent = 0;
+    // In masks of -1 and with no branch, so that the compiler vectorises it.
+    each_target(tile, nullptr,
+                [&](int64_t slot, int64_t, int64_t, int64_t target) SOFTMAX_EXT_INLINE {
+      const uint64_t element = target - first;
+      const int64_t inside = (element & INT32_MAX) | -int64_t(element >= length),
+                    ignored = -int64_t(target == ignore_index);
+      const int32_t position = (inside | ignored) + ignored;
+      any_absent |= position == kAbsent;
+      points.position[slot] = position;
+    });
+    tile.derive(points.counted, [&](int64_t slot) {
+      const Vec<C> position = load<C>(points.position + slot),
+                   counted = position != Vec<C>(kIgnored);
+      store(points.present + slot, position >= Vec<C>(0));
+      store(points.weight + slot, counted & Vec<C>(1));
+      return counted;
+    });
+    if (!any_absent) return;
+    each_target(tile, points.counted, [&](int64_t, int64_t, int64_t, int64_t target) {
+      if (target < 0 || target >= loss_.classes) reject(target);
+    });
+  }
+
   [[noreturn]] __attribute__((noinline)) void reject(int64_t target) const {
     C10_THROW_ERROR(IndexError, c10::str("cross_entropy: target ", target, " is out of bounds for ",
                                          loss_.classes, " classes"));

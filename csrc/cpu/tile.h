@@ -25,6 +25,7 @@ struct Tile {
   static constexpr int64_t lanes = kLanes<C>;
 
   const Tiling& tiling;
+  int64_t number;        // Among the tiles of the call.
   const Dims& index;     // With `first` added in the line dim, the index of the first line.
   int64_t first, count;  // The lines of each block.
   int64_t blocks;
@@ -33,10 +34,10 @@ struct Tile {
   // ---- Parts of this tile.
 
   Tile elements(int64_t from, int64_t size) const {
-    return {tiling, index, first, count, blocks, begin + from, size};
+    return {tiling, number, index, first, count, blocks, begin + from, size};
   }
   Tile lines(int64_t from, int64_t size) const {
-    return {tiling, index, first + from, size, blocks, begin, length};
+    return {tiling, number, index, first + from, size, blocks, begin, length};
   }
 
   // ---- Geometry.
@@ -49,12 +50,16 @@ struct Tile {
     if constexpr (Rows) {
       return {strands(), length, tiling.is_short};
     } else {
-      return {strands(), length};
+      return {strands(), length, blocks == 1 ? count / lanes : strands()};
     }
   }
 
-  // The tile's layout in scratch. An odd pitch spreads columns over the cache's sets.
-  int64_t pitch() const { return Rows ? (length + lanes - 1) & -lanes : (strands() | 1) * lanes; }
+  // The tile's layout in scratch. Short rows lie end to end, and long ones start on a vector. An
+  // odd pitch spreads columns over the cache's sets.
+  int64_t pitch() const {
+    if (!Rows) return (strands() | (length > kCacheWays)) * lanes;
+    return tiling.is_short ? length : (length + lanes - 1) & -lanes;
+  }
   int64_t buffer_size() const { return (Rows ? strands() : length) * pitch(); }
   Values in(C* buffer) const { return {buffer, pitch()}; }
 
@@ -90,8 +95,10 @@ struct Tile {
 
   // result[slot] = formula(slot), a vector of slots at a time.
   template <class Formula>
-  SOFTMAX_EXT_INLINE void derive(C* result, const Formula& formula) const {
+  SOFTMAX_EXT_INLINE void derive(C* result, const Formula& formula,
+                                 const auto&... lookaheads) const {
     for (int64_t slot = 0, end = slots(); slot < end; slot += lanes) {
+      if constexpr (!Rows) (lookaheads.template touch<1>(slot / lanes, 0), ...);
       store(result + slot, formula(slot));
     }
   }
@@ -100,16 +107,34 @@ struct Tile {
     derive(statistic, [=](int64_t) { return Vec<C>(value); });
   }
 
+  // The sum of a statistic over the lines. It clears the slots that repeat a line.
+  double total(C* statistic) const {
+    const int64_t padded = slots() / blocks, first_repeat = count < lanes ? count : count & -lanes;
+    for (int64_t block = 0; padded > count && block < blocks; ++block) {
+      std::fill_n(statistic + block * padded + first_repeat, padded - count, C(0));
+    }
+    std::fill_n(statistic + slots(), 2 * kLanes<double>, C(0));
+    Vec<double> even(0), odd(0);
+    for (int64_t slot = 0, end = slots(); slot < end; slot += 2 * kLanes<double>) {
+      even = even + load<double>(statistic + slot);
+      odd = odd + load<double>(statistic + slot + kLanes<double>);
+    }
+    return fold_lanes<1>(even + odd, Add())[0];
+  }
+
   // Copies between a statistic and an operand that has one element a line.
   void read_lines(const Operand& operand, C* statistic) const {
+    if (const Place lines = place(operand); lines.line_stride == 0 && lines.block_stride == 0) {
+      return fill(statistic, static_cast<const C*>(operand.data)[lines.origin]);
+    }
     pair_lines(operand, statistic, [](const C& element, C& slot) { slot = element; });
   }
   void write_lines(const Operand& operand, C* statistic) const {
     pair_lines(operand, statistic, [](C& element, const C& slot) { element = slot; });
   }
 
-  SOFTMAX_EXT_INLINE static Vec<C> get(const C* statistic, int64_t strand) {
-    return Rows ? Vec<C>(statistic[strand]) : load<C>(statistic + strand * lanes);
+  SOFTMAX_EXT_INLINE static Vec<C> get(const C* statistic, Strand strand) {
+    return Rows ? Vec<C>(statistic[strand.number]) : load<C>(statistic + strand.number * lanes);
   }
 
   // Sums formula(strand)(at) over each line.
@@ -124,18 +149,22 @@ struct Tile {
   // Whether the operand's own memory can serve as strands.
   bool in_place(const Operand& operand) const {
     return operand.dtype == c10::CppTypeToScalarType<C>::value && blocks == 1 &&
-           (Rows ? operand.step == 1 : operand.strides[tiling.line_dim] == 1 && count % lanes == 0);
+           (Rows ? operand.step == 1 : operand.strides[tiling.line_dim] == 1 && count >= lanes);
   }
 
   SOFTMAX_EXT_INLINE Values own(const Operand& operand) const {
     const Place lines = place(operand);
     return {static_cast<C*>(operand.data) + lines.origin + begin * operand.step,
-            Rows ? lines.line_stride : operand.step};
+            Rows ? lines.line_stride : operand.step, Rows ? 0 : -count & (lanes - 1)};
   }
 
   // Room for the tile's values in the memory of a result that it will later write, if there is any.
   SOFTMAX_EXT_INLINE std::optional<Values> borrow(const Operand& result) const {
-    if (in_place(result)) return own(result);
+    // Whole columns do better in scratch, whose pitch suits the cache. Columns that overlap cannot
+    // be updated where they lie.
+    if (in_place(result) && (Rows || (tiling.chunks.parts() > 1 && count % lanes == 0))) {
+      return own(result);
+    }
     // A chunk of transposed rows that is one span of memory holds them untransposed as well.
     const bool is_span = Rows && tiling.chunks.parts() > 1 && result.step == count &&
                          result.strides[tiling.line_dim] == 1;
@@ -155,17 +184,24 @@ struct Tile {
     return in(buffer);
   }
 
+  // Has body(values) fill the operand's own memory, or else `buffer`, which is then copied there.
+  SOFTMAX_EXT_INLINE void write_through(const Operand& operand, C* buffer, const auto& body) const {
+    const bool direct = in_place(operand);
+    body(direct ? own(operand) : in(buffer));
+    if (!direct) move(scatter<C>, operand, buffer);
+  }
+
   // Writes formula(strand)(at) to the operand. `buffer` may be one that the formula reads.
   template <class Formula, class... Lookaheads>
   SOFTMAX_EXT_INLINE void write(const Operand& operand, C* buffer, const Formula& formula,
                                 const Lookaheads&... lookaheads) const {
-    const bool direct = in_place(operand);
-    sweep().map(formula, direct ? own(operand) : in(buffer), lookaheads...);
-    if (!direct) move(scatter<C>, operand, buffer);
+    write_through(operand, buffer, [&](Values values) SOFTMAX_EXT_INLINE {
+      sweep().map(formula, values, lookaheads...);
+    });
   }
 
   void fill_zeros(const Operand& operand, C* buffer) const {
-    write(operand, buffer, [](int64_t) { return [](int64_t) { return Vec<C>(0); }; });
+    write(operand, buffer, [](Strand) { return [](int64_t) { return Vec<C>(0); }; });
   }
 
   // Prefetches the operand's part of this tile, or of the one that probably comes `tiles` later.
@@ -179,15 +215,14 @@ struct Tile {
     if (Rows ? operand.step == 1 : lines.line_stride == 1 && blocks == 1) {
       const int64_t next =
           tiling.chunks.parts() > 1 ? length * operand.step : count * lines.line_stride;
-      return {address + tiles * next * bytes, (Rows ? lines.line_stride : lanes) * bytes,
-              operand.step * bytes};
+      return {address + tiles * next * bytes, (Rows ? lines.line_stride : operand.step) * bytes,
+              bytes};
     }
     // A transposed tile that is one span of memory is fetched as if it were not transposed.
     const int64_t span =
         lines(blocks - 1, count - 1) - lines.origin + (length - 1) * operand.step + 1;
     if (span != blocks * count * length) return {address, 0, 0};
-    const int64_t element_bytes = (Rows ? 1 : lanes) * bytes;
-    return {address + tiles * span * bytes, length * element_bytes, element_bytes};
+    return {address + tiles * span * bytes, (Rows ? length : blocks * count) * bytes, bytes};
   }
 
  private:

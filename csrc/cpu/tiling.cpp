@@ -1,24 +1,28 @@
 #include "tiling.h"
 
+#include "bands.h"
 #include "threads.h"
 #include "tuning.h"
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
 namespace {
 
-// Whichever orientation leaves fewer lanes empty, unless that costs a transpose of narrow rows.
+// Whichever orientation fills the lanes, unless a transpose costs more than the empty lanes do.
 bool prefers_rows(const Shape& shape, Work work, int64_t lanes) {
-  if (shape.inner == 1 && (work.is_light || shape.length == lanes)) return shape.length >= lanes;
-  const int64_t few = shape.length > kWholeColumnLength ? kFewLongColumns : 2 * lanes;
-  const bool columns_fill_lanes = (shape.inner & (lanes - 1)) == 0 || shape.inner > few;
-  return !columns_fill_lanes && 2 * shape.length > kNarrowRowHalfVectors * lanes;
+  const auto& [sizes, length, inner] = shape;
+  if (inner == 1) return length >= (work.has_bands ? 1 : kMinRowVectors) * lanes;
+  const int64_t empty_lanes = -inner & (lanes - 1);
+  return length > kMinRowVectors * lanes &&
+         (inner < lanes || (!work.is_light && empty_lanes * kLinesPerEmptyLane > inner));
 }
 
-Split choose_chunks(const Shape& shape, bool rows, int64_t lanes, int64_t chunk) {
+Split choose_chunks(const Shape& shape, bool rows, Work work, int64_t lanes,
+                    int64_t element_bytes) {
+  const int64_t chunk = (work.is_light ? kLightChunkBytes : kChunkBytes) / element_bytes;
   if (rows) return Split(shape.length, chunk, kUnroll * lanes);
-  if (shape.length <= kWholeColumnLength) return Split(shape.length, shape.length, 1);
-  return Split(shape.length, std::max(kMinColumnChunkLength, chunk / std::max(shape.inner, lanes)),
-               kUnroll);
+  return Split(
+      shape.length,
+      std::max(kColumnChunkLength, kChunkBytes / element_bytes / std::max(shape.inner, lanes)), 1);
 }
 
 int64_t choose_line_dim(const Shape& shape, const Operand& source, bool rows, int64_t lanes) {
@@ -35,15 +39,18 @@ int64_t choose_line_dim(const Shape& shape, const Operand& source, bool rows, in
 
 }  // namespace
 
-Tiling choose_tiling(const Shape& shape, const Operand& source, Work work, int64_t lanes,
-                     int64_t element_bytes) {
+template <class C>
+Tiling choose_tiling(const Shape& shape, const Operand& source, Work work) {
+  constexpr int64_t lanes = kLanes<C>, element_bytes = sizeof(C);
   const auto& [sizes, length, inner] = shape;
+  work.has_bands &= length <= kLargestBand<C> * lanes;
   const bool rows = prefers_rows(shape, work, lanes), strided = inner > 1 || source.step > 1;
   Tiling tiling{.rows = rows,
                 .is_short = rows && length <= kShortRowVectors * lanes,
                 .line_dim = choose_line_dim(shape, source, rows, lanes),
                 .block_dim = -1,
-                .chunks = choose_chunks(shape, rows, lanes, kChunkBytes / element_bytes)};
+                .chunks = choose_chunks(shape, rows, work, lanes, element_bytes),
+                .buffers = work.buffers};
   const int64_t last = sizes.size() - 1, count = sizes[tiling.line_dim];
   int64_t others = 1;
   for (int64_t dim = 0; dim <= last; ++dim) others *= dim == tiling.line_dim ? 1 : sizes[dim];
@@ -57,8 +64,9 @@ Tiling choose_tiling(const Shape& shape, const Operand& source, Work work, int64
   // As many lines as fit in the L1 cache, but enough that strided memory is read in good runs.
   const int64_t cache_line = kCacheLineBytes / element_bytes;
   const int64_t granule = !rows ? cache_line : strided ? kUnroll : 1;
-  const int64_t limit = (rows ? kMaxTileRows : kMaxTileLines) - granule;
-  const int64_t fitting = std::min(kTileBytes / element_bytes / length, limit);
+  const int64_t limit = (rows && !work.has_bands ? kMaxTileRows : kMaxTileLines) - granule;
+  const int64_t bytes = work.has_bands && inner == 1 ? kBandTileBytes : kTileBytes;
+  const int64_t fitting = std::min(bytes / element_bytes / length, limit);
   int64_t most = fitting;
   if (strided) {
     const int64_t run = (work.is_light ? kLightColumnRunBytes : kColumnRunBytes) / element_bytes;
@@ -81,5 +89,8 @@ Tiling choose_tiling(const Shape& shape, const Operand& source, Work work, int64
   }
   return tiling;
 }
+
+template Tiling choose_tiling<float>(const Shape&, const Operand&, Work);
+template Tiling choose_tiling<double>(const Shape&, const Operand&, Work);
 
 }  // namespace softmax_ext::cpu::CPU_CAPABILITY

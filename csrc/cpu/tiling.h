@@ -37,18 +37,20 @@ struct Tiling {
   bool is_short;  // See RowSweep.
   int64_t line_dim, block_dim;
   Split lines, blocks, chunks;
+  int64_t buffers;
   int64_t tiles = 1;
 };
 
 // What a kernel asks of its tiles.
 struct Work {
-  int64_t buffers;        // Of scratch.
-  bool is_light = false;  // It has no exponential to hide a transpose or a wait for memory behind.
+  int64_t buffers;         // Of scratch.
+  bool is_light = false;   // It has no exponential to hide a wait for memory behind.
+  bool has_bands = false;  // It takes short strands as bands.
 };
 
 // The work, the length and the inner size alone decide the order of additions. So results depend
 // neither on the number of lines or threads, nor on the layout of `source`, which is read.
-Tiling choose_tiling(const Shape& shape, const Operand& source, Work work, int64_t lanes,
-                     int64_t element_bytes);
+template <class C>
+Tiling choose_tiling(const Shape& shape, const Operand& source, Work work);
 
 }  // namespace softmax_ext::cpu::CPU_CAPABILITY

@@ -82,31 +82,78 @@ SOFTMAX_EXT_INLINE inline auto join_runs(const T* source, int64_t stride) {
   }
 }
 
+// The vector whose blocks lie `stride` apart.
+template <class C, class T>
+SOFTMAX_EXT_INLINE inline Vec<C> load_blocks(const T* source, int64_t stride) {
+  const auto runs = join_runs<C, kLanes<C> / kBlock<C>>(source, stride);
+  return load<C>(cast_bits<std::array<T, kLanes<C>>>(runs).data());
+}
+
+template <class C, class T>
+SOFTMAX_EXT_INLINE inline void store_blocks(T* target, int64_t stride, Vec<C> vector) {
+  T elements[kLanes<C>];
+  store(elements, vector);
+#pragma GCC unroll 4
+  for (int i = 0; i < kLanes<C> / kBlock<C>; ++i) {
+    std::memcpy(target + i * stride, elements + i * kBlock<C>, kBlock<C> * sizeof(T));
+  }
+}
+
 // Lane `u` of vector `v` is source[u * stride + v].
 template <class C, class T>
 SOFTMAX_EXT_INLINE inline Square<C> load_transposed(const T* source, int64_t stride) {
   Square<C> square;
 #pragma GCC unroll 4
-  for (int i = 0; i < kBlock<C>; ++i) {
-    const auto runs = join_runs<C, kLanes<C> / kBlock<C>>(source + i * stride, kBlock<C> * stride);
-    square[i] = load<C>(cast_bits<std::array<T, kLanes<C>>>(runs).data());
-  }
+  for (int i = 0; i < kBlock<C>; ++i)
+    square[i] = load_blocks<C>(source + i * stride, kBlock<C> * stride);
   return transpose_blocks(square);
 }
 
-// The inverse of load_transposed. It writes in the order of rising addresses.
+// The inverse of load_transposed.
 template <class C, class T>
 SOFTMAX_EXT_INLINE inline void store_transposed(T* target, int64_t stride,
                                                 const Square<C>& vectors) {
   const Square<C> square = transpose_blocks(vectors);
-  T runs[kBlock<C>][kLanes<C>];
 #pragma GCC unroll 4
-  for (int i = 0; i < kBlock<C>; ++i) store(runs[i], square[i]);
-#pragma GCC unroll 16
-  for (int u = 0; u < kLanes<C>; ++u) {
-    std::memcpy(target + u * stride, &runs[u % kBlock<C>][u - u % kBlock<C>],
-                kBlock<C> * sizeof(T));
+  for (int i = 0; i < kBlock<C>; ++i)
+    store_blocks(target + i * stride, kBlock<C> * stride, square[i]);
+}
+
+// In each block, lane `i` is element `I[i]` of the vectors' blocks laid end to end.
+template <int... I, class C, size_t N>
+SOFTMAX_EXT_INLINE inline Vec<C> pick_elements(const std::array<Vec<C>, N>& vectors) {
+  constexpr int block = kBlock<C>;
+  static constexpr int from[] = {I / block...}, place[] = {I % block...};
+  if constexpr (((I / block == from[0] || I / block == from[block - 1]) && ...)) {
+    return pick_lanes(vectors[from[0]], vectors[from[block - 1]], [](int lane) {
+      const int i = lane % block;
+      return lane - i + place[i] + (from[i] != from[0]) * kLanes<C>;
+    });
+  } else {
+    const auto half = [&]<int First>() SOFTMAX_EXT_INLINE {
+      return pick_lanes(vectors[from[First]], vectors[from[First + 1]], [](int lane) {
+        const int second = lane % block / 2;
+        return lane - lane % block + place[First + second] + second * kLanes<C>;
+      });
+    };
+    return pick_lanes(half.template operator()<0>(), half.template operator()<2>(), [](int lane) {
+      return lane - lane % block + lane % 2 * 2 + lane % block / 2 * kLanes<C>;
+    });
   }
+}
+
+// Each block of lanes holds a matrix of its own, row after row, through all the vectors.
+template <int Columns, class C, size_t N>
+SOFTMAX_EXT_INLINE inline std::array<Vec<C>, N> transpose_matrices(
+    const std::array<Vec<C>, N>& vectors) {
+  constexpr int rows = N * kBlock<C> / Columns;
+  return [&]<int... V, int... I>(std::integer_sequence<int, V...>, std::integer_sequence<int, I...>)
+             SOFTMAX_EXT_INLINE {
+    const auto result = [&]<int First>() SOFTMAX_EXT_INLINE {
+      return pick_elements<(First + I) % rows * Columns + (First + I) / rows...>(vectors);
+    };
+    return std::array{result.template operator()<V * kBlock<C>>()...};
+  }(std::make_integer_sequence<int, N>(), std::make_integer_sequence<int, kBlock<C>>());
 }
 
 }  // namespace softmax_ext::cpu::CPU_CAPABILITY

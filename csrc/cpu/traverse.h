@@ -30,10 +30,10 @@ void in_parallel(int64_t count, int64_t elements, int64_t buffers, int64_t buffe
 }
 
 template <class C, bool Rows, class Body>
-void each_tile(const Shape& shape, const Tiling& tiling, int64_t buffers, const Body& body) {
+void each_tile(const Shape& shape, const Tiling& tiling, const Body& body) {
   const auto visit = [&](int64_t number, Scratch<C>& scratch) {
     Dims index = shape.sizes;
-    Tile<C, Rows> tile{tiling, index, 0, 1, 1, 0, shape.length};
+    Tile<C, Rows> tile{tiling, number, index, 0, 1, 1, 0, shape.length};
     for (int64_t dim = std::ssize(index) - 1; dim >= 0; --dim) {
       const Split* split = dim == tiling.line_dim    ? &tiling.lines
                            : dim == tiling.block_dim ? &tiling.blocks
@@ -46,10 +46,10 @@ void each_tile(const Shape& shape, const Tiling& tiling, int64_t buffers, const 
     body(tile, scratch);
   };
   const Tile<C, Rows> largest{
-      tiling, shape.sizes, 0, tiling.lines.largest(), tiling.blocks.largest(), 0, shape.length};
+      tiling, 0, shape.sizes, 0, tiling.lines.largest(), tiling.blocks.largest(), 0, shape.length};
   const int64_t elements = largest.blocks * largest.count * shape.length;
   if (tiling.chunks.parts() == 1) {
-    in_parallel<C>(tiling.tiles, elements, buffers, largest.buffer_size(), visit);
+    in_parallel<C>(tiling.tiles, elements, tiling.buffers, largest.buffer_size(), visit);
   } else if (const int64_t threads = thread_count();
              tiling.tiles % threads == 0 || tiling.tiles > kTilesPerThread * threads) {
     in_parallel<C>(tiling.tiles, elements, 0, 0, visit);
@@ -63,13 +63,8 @@ void each_tile(const Shape& shape, const Tiling& tiling, int64_t buffers, const 
 
 // body(tile, scratch) for tiles of whole lines that cover the shape.
 template <class C, class Body>
-void traverse(const Shape& shape, const Operand& source, Work work, const Body& body) {
-  const Tiling tiling = choose_tiling(shape, source, work, kLanes<C>, sizeof(C));
-  if (tiling.rows) {
-    each_tile<C, true>(shape, tiling, work.buffers, body);
-  } else {
-    each_tile<C, false>(shape, tiling, work.buffers, body);
-  }
+void traverse(const Shape& shape, const Tiling& tiling, const Body& body) {
+  tiling.rows ? each_tile<C, true>(shape, tiling, body) : each_tile<C, false>(shape, tiling, body);
 }
 
 // body(chunk, scratch) for each chunk of a tile. Long lines get `buffers` of their own.

@@ -15,12 +15,23 @@ inline constexpr int64_t kCacheWays = 8;
 // A tile's input and output share a 32 KB L1 cache with its statistics.
 inline constexpr int64_t kTileBytes = 12 << 10;
 
+// Bands prefetch in just one of their passes, so smaller tiles keep memory busier.
+inline constexpr int64_t kBandTileBytes = 8 << 10;
+
 // These bound a tile's statistics, which live on the stack. A row's are a whole vector at first.
 inline constexpr int64_t kMaxTileLines = 1024;
 inline constexpr int64_t kMaxTileRows = 128;
 
-// Rows of up to this many half vectors leave so many lanes empty that transposing them is cheaper.
-inline constexpr int64_t kNarrowRowHalfVectors = 3;
+// Rows of fewer vectors leave so many lanes empty that transposing them is cheaper.
+inline constexpr int64_t kMinRowVectors = 2;
+
+// Strands up to both of these sizes are taken whole, as bands. Each size adds to the time of the
+// build.
+inline constexpr int64_t kMaxBandVectors = 16;
+inline constexpr int64_t kMaxBandBytes = 512;
+
+// Columns are transposed into rows when they have fewer lines than this for each empty lane.
+inline constexpr int64_t kLinesPerEmptyLane = 4;
 
 // Columns are read in runs long enough for the hardware to stream. With no exponentials to keep in
 // cache, the runs can be a whole page.
@@ -28,21 +39,22 @@ inline constexpr int64_t kColumnRunBytes = 512;
 inline constexpr int64_t kLightColumnRunBytes = 4096;
 
 // Staging several blocks of lines together pays once this many fit in a tile.
-inline constexpr int64_t kMinBlocks = 4;
+inline constexpr int64_t kMinBlocks = 5;
+
+// Columns up to this length find their targets by comparing vectors, not line by line.
+inline constexpr int64_t kMaxComparedClasses = 32;
 
 // ---- Chunks.
 
 // Longer lines go in chunks, each of which stays in L1 between its peak and its exponentials.
 inline constexpr int64_t kChunkBytes = 16 << 10;
 
-// Columns up to this length go whole, since their tile stays in the L2 cache.
-inline constexpr int64_t kWholeColumnLength = 256;
+// With no exponentials, a row's chunk need only stay in L2.
+inline constexpr int64_t kLightChunkBytes = 64 << 10;
 
-// Up to this many long columns that do not fill their vectors are transposed into rows.
-inline constexpr int64_t kFewLongColumns = 32;
-
-// Shorter chunks of columns would spend too much on their statistics.
-inline constexpr int64_t kMinColumnChunkLength = 32;
+// Columns go in chunks of at least this length. Such a tile stays in the L2 cache, and shorter ones
+// would spend too much on their statistics.
+inline constexpr int64_t kColumnChunkLength = 256;
 
 // Exponentials that cannot wait in the output wait in scratch up to this size.
 inline constexpr int64_t kMaxKeptBytes = 3 << 20;

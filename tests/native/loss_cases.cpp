@@ -97,12 +97,13 @@ void check_loss(Random& random) {
   Problem problem(random);
   const Precision& precision = problem.precision;
   Array losses("losses", precision.dtype, Layout::kPerLine, problem.geometry, random);
-  Array weights("weights", precision.dtype, Layout::kPerLine, problem.geometry, random);
-  const std::vector<Array*> results{&losses, &weights, &problem.peaks, &problem.log_sums};
+  const std::vector<Array*> results{&losses, &problem.peaks, &problem.log_sums};
 
-  const CrossEntropy call{problem.loss, losses.operand, weights.operand};
+  LossTotals totals;
+  const CrossEntropy call{problem.loss, losses.operand, &totals};
   run([&] { launch(call); }, {&problem.input, &problem.target}, results, random);
 
+  Exact total_loss = 0, total_weight = 0;
   for (int64_t line = 0; line < problem.geometry.lines; ++line) {
     if (problem.ignores(line)) {
       for (const Array* result : results) expect(*result, line, 0, 0);
@@ -116,9 +117,17 @@ void check_loss(Random& random) {
       loss -= mass * distribution.log_probability(i), error += mass * distribution.log_error(i);
     }
     expect(losses, line, 0, loss, error);
-    expect(weights, line, 0, problem.has_classes ? problem.weight(problem.target.get(line)) : 1);
+    total_loss += losses.get(line);
+    total_weight += problem.has_classes ? problem.weight(problem.target.get(line)) : 1;
     expect(problem.log_sums, line, 0, distribution.log_sum, distribution.log_sum_error());
     if (!std::isnan(distribution.log_sum)) expect(problem.peaks, line, 0, distribution.peak);
+  }
+  // The weights are sixteenths, so their sum is exact.
+  if (totals.weight != total_weight) fail("the total weight is wrong");
+  if (std::isfinite(double(total_loss))
+          ? !(std::abs(totals.loss - total_loss) <= 1e-14 * std::abs(total_loss))
+          : std::isfinite(totals.loss)) {
+    fail("the total loss is not the sum of the losses");
   }
   expect_bad_target_refused(call, problem, random);
 }
