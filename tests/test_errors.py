@@ -193,3 +193,11 @@ def test_the_loss_forward_op_refuses(change, error, message):
 def test_the_loss_backward_op_refuses(change, error, message):
     good = LOSS_ARGUMENTS | {"grad": ones(), "stats": ones(2, 2), "divisor": ones()}
     assert_internal_op_refuses(ops._cross_entropy_backward, good, change, error, message)
+
+
+@pytest.mark.parametrize("options", [{"scale": 2.0, "dim": 0}, {"scael": 2.0}], ids=str)
+def test_the_op_refuses_a_repeated_or_unknown_keyword(options):
+    x = torch.randn(2, 3)
+    assert torch.equal(torch.ops.softmax_ext.softmax(x, 1, scale=2.0), ext.softmax(x, 1, scale=2.0))
+    with pytest.raises(RuntimeError, match=r"dim|scael"):
+        torch.ops.softmax_ext.softmax(x, 1, **options)

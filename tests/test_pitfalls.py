@@ -53,6 +53,15 @@ def test_one_large_term_does_not_swallow_a_million_small_ones(device, shape, dim
     assert (total - 1).abs().max() < 4e-6
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("inner", [2, 4, 8, 16])
+def test_terms_that_each_round_away_do_not_add_up_along_a_column(device, dtype, inner):
+    almost_half = math.log(0.49 * torch.finfo(dtype).eps)
+    input = torch.full((2048, inner), almost_half - math.log(16), dtype=dtype, device=device)
+    input[:16], input[0] = almost_half, 0
+    verify_softmax(ext.softmax, input, 0)
+
+
 @pytest.mark.large
 def test_a_column_of_more_than_2_to_the_24_equal_values_sums_to_one(device):
     output = ext.softmax(torch.zeros(2**25, 2, device=device), 0)

@@ -63,6 +63,15 @@ def test_compiled_calls_reproduce_them(name):
     assert_recorded(CASES[name], replay(CASES[name], compiled))
 
 
+def test_a_flat_label_is_accepted_when_only_the_data_has_become_dynamic():
+    torch.compiler.reset()
+    module, label = ext.SoftmaxOutput(multi_output=True), torch.randint(3, (2, 12))
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    for data in (torch.randn(2, 3, 3, 4), torch.randn(2, 3, 4, 3)):
+        results = [value_and_gradient(partial(f, label=label), data) for f in (compiled, module)]
+        torch.testing.assert_close(*results)
+
+
 @pytest.mark.parametrize("name", [name for name in CASES if name not in ACCEPTED])
 def test_cases_that_mxnet_gets_silently_wrong_are_refused(name):
     error, message = REFUSED[CASES[name]["quirk"]]

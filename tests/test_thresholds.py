@@ -83,3 +83,20 @@ def test_each_way_of_sharing_long_rows_among_threads_is_accurate(set_threads, th
     many = CONSTANTS["kTilesPerThread"] * threads
     for rows in (1, threads, many - 1, many + 1):
         verify_every_op(torch.randn(rows, CONSTANTS["kThreadGrain"] + 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_every_size_of_band_is_accurate(function, dtype):
+    for length in range(1, CONSTANTS["kMaxBandBytes"] // 4 + 2):
+        for shape in [(37, length), (2, 20, length)] + [(2, length, 19)] * (length < 20):
+            verify_softmax(function, torch.randn(shape, dtype=dtype) * 3, 1)
+
+
+@pytest.mark.parametrize(
+    "shape", [(3, 2, 1031), (40, 3, 9), (70, 5, 3), (1031, 7), (2, 300, 37)], ids=str
+)
+def test_lines_that_share_a_vector_twice_count_once_in_a_mean(shape):
+    input = torch.randn(shape, dtype=torch.float64)
+    target = class_targets(input)
+    target.view(-1)[::5] = -100
+    verify_loss(input, target, torch.rand(shape[1], dtype=torch.float64))

@@ -123,10 +123,7 @@ def _as_indices(label: Tensor, data: Tensor, rule: _Rule) -> Tensor:
     classes, expected = shape.pop(rule.dim), tuple(shape)
     if label.shape == expected:
         index = label.long().unsqueeze(rule.dim)
-    elif rule.multi_output and label.shape in [
-        (shape[0], 1, *shape[1:]),
-        (shape[0], math.prod(shape[1:])),
-    ]:
+    elif rule.multi_output and any(label.shape == other for other in _other_shapes(*expected)):
         index = label.long().reshape(shape[0], 1, *shape[1:])
     else:
         raise ValueError(
@@ -135,6 +132,11 @@ def _as_indices(label: Tensor, data: Tensor, rule: _Rule) -> Tensor:
         )
     _check_range(_without_ignored(index, rule), classes)
     return index
+
+
+def _other_shapes(batch: int, *positions: int) -> list[tuple[int, ...]]:
+    """Of a label with multi_output. Compare them one by one: Dynamo's `in` skips symbolic sizes."""
+    return [(batch, 1, *positions), (batch, math.prod(positions))]
 
 
 def _check_range(index: Tensor, classes: int) -> None:

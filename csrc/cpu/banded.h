@@ -10,12 +10,9 @@ template <class Tile>
 class Banded {
   using C = typename Tile::C;
   using Values = Bands<C, Tile::kRows>;
-  // Longer columns gain nothing, and longer lines that lie end to end are rows.
-  static constexpr int64_t kMost =
-      std::min(kLargestBand<C>, Tile::kRows ? INT64_MAX : kLanes<C> - 1);
 
  public:
-  static bool suits(const Tile& tile) { return tile.length <= kMost * Tile::Sweep::kSpan; }
+  static bool suits(const Tile& tile) { return is_band<C, Tile::kRows>(tile.length); }
 
   explicit Banded(const Tile& tile) : tile_(tile) {}
 
@@ -23,30 +20,34 @@ class Banded {
 
   // The operand's values, where they lie or in `buffer`.
   Values read(const Operand& operand, C* buffer) const {
-    return lies_end_to_end(operand) ? end_to_end(operand) : Values{tile_.read(operand, buffer)};
+    if constexpr (!Tile::kRows) {
+      if (lies_end_to_end(operand)) return end_to_end(tile_.own(operand).data);
+    }
+    return {tile_.read(operand, buffer)};
   }
 
   // Stores Formula()(folds, a band of each input), which is a band or one statistic.
   template <class Formula>
   void map(Values result, const auto&... inputs) const {
-    map_bands<Formula, kMost>(tile_.strands(), tile_.length, result, inputs...);
+    map_bands<Formula, kLargestBand<C, Tile::kRows>>(tile_.strands(), tile_.length, result,
+                                                     inputs...);
   }
 
   // The same into an operand. `buffer` may be one of the inputs.
   template <class Formula>
   void write(const Operand& operand, C* buffer, const auto&... inputs) const {
-    if (lies_end_to_end(operand)) return map<Formula>(end_to_end(operand), inputs...);
+    if constexpr (!Tile::kRows) {
+      if (lies_end_to_end(operand))
+        return map<Formula>(end_to_end(tile_.own(operand).data), inputs...);
+    }
     tile_.write_through(operand, buffer, [&](auto values) { map<Formula>({values}, inputs...); });
   }
 
  private:
   bool lies_end_to_end(const Operand& operand) const {
-    return !Tile::kRows && operand.dtype == c10::CppTypeToScalarType<C>::value &&
-           tile_.blocks == 1 && tile_.count % kLanes<C> == 0 && operand.step == 1 &&
+    return operand.dtype == c10::CppTypeToScalarType<C>::value && tile_.blocks == 1 &&
+           tile_.count % kLanes<C> == 0 && operand.step == 1 &&
            tile_.place(operand).line_stride == tile_.length;
-  }
-  Values end_to_end(const Operand& operand) const {
-    return {{tile_.own(operand).data, Values::kEndToEnd}};
   }
 
   const Tile& tile_;

@@ -7,14 +7,21 @@
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
 
-// In vectors. Where at::vec only emulates vectors, bands would take minutes to compile.
-template <class C>
+// The most vectors in a band. Longer columns gain nothing, and longer lines that lie end to end are
+// rows.
+template <class C, bool Rows = true>
 inline constexpr int64_t kLargestBand =
+    std::min<int64_t>({kMaxBandVectors, kMaxBandBytes / sizeof(Vec<C>),
 #if defined(CPU_CAPABILITY_DEFAULT) && defined(__x86_64__)
-    2;
-#else
-    std::min<int64_t>(kMaxBandVectors, kMaxBandBytes / sizeof(Vec<C>));
+                       kMaxEmulatedBandVectors,
 #endif
+                       Rows ? INT64_MAX : kLanes<C> - 1});
+
+// Whether a strand of this length makes a band.
+template <class C, bool Rows>
+bool is_band(int64_t length) {
+  return length <= kLargestBand<C, Rows> * (Rows ? kLanes<C> : 1);
+}
 
 template <class C, size_t N>
 using Band = std::array<Vec<C>, N>;
@@ -82,7 +89,8 @@ struct Bands : Strands<C, Rows> {
     for (size_t i = 0; i < N; ++i) store_blocks(block<N>(band, i), N * kBlock<C>, lines[i]);
   }
 
-  // One statistic for each line. The next row's overwrites the copies that a row's leaves.
+  // One statistic for each line. A row's is stored as a whole vector, and the next row's overwrites
+  // the excess, which a PerLine has room for after the last.
   SOFTMAX_EXT_INLINE void write(Strand band, int64_t, Vec<C> statistic) const {
     store(data + band.number * (Rows ? 1 : kLanes<C>), statistic);
   }
@@ -100,6 +108,11 @@ struct Bands : Strands<C, Rows> {
     return data + band.number * N * kLanes<C> + i * kBlock<C>;
   }
 };
+
+template <class C>
+Bands<C, false> end_to_end(C* data) {
+  return {{data, Bands<C, false>::kEndToEnd}};
+}
 
 template <class Formula, size_t N, class C, bool Rows, size_t Inputs>
 void map_bands_of(int64_t count, int64_t length, const Bands<C, Rows> result,

@@ -7,12 +7,14 @@
 namespace softmax_ext::cpu::CPU_CAPABILITY {
 namespace {
 
-// Interleaved elements of another type pass through this many vectors on the stack.
-constexpr int64_t kConvertedVectors = 8 * kMaxBandVectors;
-
 struct Same {
   SOFTMAX_EXT_INLINE auto operator()(const auto&, const auto& band) const { return band; }
 };
+
+template <class C>
+void copy_bands(int64_t count, int64_t length, Bands<C, false> to, Bands<C, false> from) {
+  map_bands<Same, kLargestBand<C>>(count, length, to, from);
+}
 
 // Moves the whole vectors among `count` neighbours.
 template <class Move, class C, class T>
@@ -39,13 +41,11 @@ struct Read {
 
   static void woven(T* memory, C* staged, int64_t pitch, int64_t width, int64_t vectors) {
     if constexpr (std::is_same_v<C, T>) {
-      map_bands<Same, kLargestBand<C>>(vectors, width, Bands<C, false>{staged, pitch},
-                                       Bands<C, false>{memory, Bands<C, false>::kEndToEnd});
+      copy_bands<C>(vectors, width, {{staged, pitch}}, end_to_end(memory));
     } else {
       C converted[kConvertedVectors * kLanes<C>];
       run<Read>(memory, converted, width * vectors * kLanes<C>);
-      map_bands<Same, kLargestBand<C>>(vectors, width, Bands<C, false>{staged, pitch},
-                                       Bands<C, false>{converted, Bands<C, false>::kEndToEnd});
+      copy_bands<C>(vectors, width, {{staged, pitch}}, end_to_end(converted));
     }
   }
 
@@ -73,14 +73,10 @@ struct Write {
 
   static void woven(T* memory, C* staged, int64_t pitch, int64_t width, int64_t vectors) {
     if constexpr (std::is_same_v<C, T>) {
-      map_bands<Same, kLargestBand<C>>(vectors, width,
-                                       Bands<C, false>{memory, Bands<C, false>::kEndToEnd},
-                                       Bands<C, false>{staged, pitch});
+      copy_bands<C>(vectors, width, end_to_end(memory), {{staged, pitch}});
     } else {
       C converted[kConvertedVectors * kLanes<C>];
-      map_bands<Same, kLargestBand<C>>(vectors, width,
-                                       Bands<C, false>{converted, Bands<C, false>::kEndToEnd},
-                                       Bands<C, false>{staged, pitch});
+      copy_bands<C>(vectors, width, end_to_end(converted), {{staged, pitch}});
       run<Write>(memory, converted, width * vectors * kLanes<C>);
     }
   }
@@ -115,7 +111,7 @@ void move(T* data, const Patch patch, const Staging<C> staging) {
   const auto each_run = [&](const auto& body) SOFTMAX_EXT_INLINE {
     each_block([&](T* memory, C* staged) SOFTMAX_EXT_INLINE { each_across(memory, staged, body); });
   };
-  const auto in_bands = [&](const auto& body) SOFTMAX_EXT_INLINE {
+  const auto by_vectors = [&](const auto& body) SOFTMAX_EXT_INLINE {
     each_block([&](T* memory, C* staged) SOFTMAX_EXT_INLINE { each_vector(memory, staged, body); });
   };
   const auto lane_by_lane = [&](T* memory, C* staged, int64_t count) SOFTMAX_EXT_INLINE {
@@ -160,14 +156,15 @@ void move(T* data, const Patch patch, const Staging<C> staging) {
                     1);
     });
   } else if (patch.across_stride == 1 && across >= block) {
-    in_bands([&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
+    by_vectors([&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
       for (int64_t next = 0; next < across; next += block) {
         const int64_t v = std::min(next, across - block);
         Move::square(memory + v, stride, staged + v * pitch, pitch);
       }
     });
   } else {
-    in_bands([&](T* memory, C* staged) SOFTMAX_EXT_INLINE { lane_by_lane(memory, staged, lanes); });
+    by_vectors([&](T* memory, C* staged)
+                   SOFTMAX_EXT_INLINE { lane_by_lane(memory, staged, lanes); });
   }
 }
 

@@ -16,8 +16,8 @@ struct Patch {
   int64_t blocks, block_stride;  // The whole is repeated this often.
 };
 
-// Where a patch lies in scratch, in runs of whole vectors. A run's last vector ends where the patch
-// does, and a patch narrower than a vector is padded.
+// Where a patch lies in scratch, in runs that are moved by whole vectors. A run's last vector ends
+// where the patch does, and a patch narrower than a vector is padded.
 template <class C>
 struct Staging {
   C* data;

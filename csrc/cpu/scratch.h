@@ -26,7 +26,8 @@ class Scratch {
   c10::SmallBuffer<C, kStackScratchBytes / sizeof(C)> memory_;
 };
 
-// One number for each line of a tile, with room to finish on a whole vector.
+// One number for each line of a tile, with room for loops to finish on a whole step: four rows, or
+// two vectors.
 template <class C>
 using PerLine = C[kMaxTileLines + kUnroll + 2 * kLanes<C>];
 

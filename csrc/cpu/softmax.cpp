@@ -99,7 +99,9 @@ struct Probabilities {
   }
 
   typename Tile::Values reload(const Tile& tile, Scratch<C>& scratch) const {
-    if (tile.begin < kept_end || tile.borrow(call.output)) return exponentials(tile, scratch);
+    if (tile.begin < kept_end || tile.borrow(call.output)) {
+      return exponentials(Visibility(tile, call.masking).near(), scratch);
+    }
     Stats again;
     return reduce(tile, scratch, again);
   }
@@ -205,7 +207,7 @@ void normalise_bands(const Softmax& call, const Tile& tile, Scratch<C>& scratch)
   }
   if (!call.log) return bands.template write<Shares>(call.output, gaps, bands.in(terms));
   typename LogProbabilities<Tile>::Stats stats;
-  tile.fill(stats[kPeak], 0);
+  tile.fill(stats[kPeak], 0);  // The gaps have had it subtracted.
   bands.template map<Rests>({{stats[kSum]}}, bands.in(terms));
   LogProbabilities<Tile>{call}.finish(tile, scratch, tile.in(gaps), stats);
 }
@@ -213,10 +215,10 @@ void normalise_bands(const Softmax& call, const Tile& tile, Scratch<C>& scratch)
 template <class C>
 void run_in(const Softmax& call) {
   const bool is_plain = call.masking.is_plain();
-  const bool keeps_terms = call.log && call.shape.length <= kLargestBand<C> * kLanes<C>;
+  const bool keeps_terms = call.log && is_band<C, true>(call.shape.length);
   const int64_t buffers = is_plain ? 1 + keeps_terms : kBufferCount;
   const Tiling tiling = choose_tiling<C>(call.shape, call.input,
-                                         {.buffers = buffers, .has_bands = is_plain && !call.log});
+                                         {.buffers = buffers, .only_bands = is_plain && !call.log});
   traverse<C>(call.shape, tiling, [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
     if (is_plain && Banded<Tile>::suits(tile)) return normalise_bands(call, tile, scratch);
     if (call.log) return normalise(tile, scratch, LogProbabilities<Tile>{call});

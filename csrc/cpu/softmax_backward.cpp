@@ -124,7 +124,7 @@ void run_in(const SoftmaxBackward& call) {
   const bool is_plain = call.masking.is_plain() && !call.log;
   const Tiling tiling =
       choose_tiling<C>(call.shape, call.grad,
-                       {.buffers = kBufferCount, .is_light = !call.log, .has_bands = is_plain});
+                       {.buffers = kBufferCount, .is_light = !call.log, .only_bands = is_plain});
   traverse<C>(call.shape, tiling, [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
     if (call.log) return normalise(tile, scratch, Gradient<Tile, true>{call});
     if (is_plain && Banded<Tile>::suits(tile)) {

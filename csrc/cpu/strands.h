@@ -33,8 +33,8 @@ struct Strands {
   };
 
   SOFTMAX_EXT_INLINE Cursor operator()(Strand strand) const {
-    return {data + strand.number * (Rows ? pitch : kLanes<C>)-(strand.is_last ? overlap : 0),
-            pitch};
+    const int64_t start = strand.number * (Rows ? pitch : kLanes<C>);
+    return {data + start - (strand.is_last ? overlap : 0), pitch};
   }
 };
 

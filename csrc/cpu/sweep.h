@@ -4,8 +4,8 @@
 // does just that. `fold` also folds each line onto `start`, and stores the result for its slot.
 //
 // The order of additions depends on the length alone, and trailing zeros may be left out from a
-// multiple of kUnroll vectors on. An accumulator takes kSumBlock additions and then joins the
-// total, which bounds the rounding error.
+// multiple of kStep elements on, or in short rows from any vector on. An accumulator takes
+// kSumBlock additions and then joins the total, which bounds the rounding error.
 #pragma once
 
 #include <algorithm>

@@ -21,7 +21,7 @@ struct Points {
   PerLine<C> weight;   // Of the class, or 0 if it is ignored.
   PerLine<C> present;  // A mask: the class is among the input's.
 
-  PerLine<C> position;  // Where it is, if the tile compares targets.
+  PerLine<C> position;  // Negative unless present. Exact if the tile compares targets.
 };
 
 template <class C>
@@ -76,9 +76,7 @@ class Targets {
   // The logit at each line's class, or 0 where that is not present.
   template <class Tile>
   void find_logits(const Tile& tile, const Points<C>& points, Scratch<C>& scratch, C* found) const {
-    if (!are_classes()) {
-      tile.fill(found, 0);
-    } else if (compares(tile)) {
+    if (are_classes() && compares(tile)) {
       tile.sum(found, [logits = tile.read(loss_.input, scratch[kLogits]),
                        positions = +points.position](Strand strand) SOFTMAX_EXT_INLINE {
         return [x = logits(strand), position = Tile::get(positions, strand)](int64_t at)
@@ -86,6 +84,7 @@ class Targets {
       });
     } else {
       tile.fill(found, 0);
+      if (!are_classes()) return;
       each_point(tile, points, loss_.input,
                  [&](int64_t slot, const auto* logit) { found[slot] = load_one<C>(logit); });
     }
@@ -158,7 +157,8 @@ class Targets {
     const int64_t ignore_index = loss_.ignore_index;
     const uint64_t first = loss_.first_class, length = tile.length;
     int32_t any_absent = 0;
-    // In masks of -1 and with no branch, so that the compiler vectorises it.
+    // In masks of -1 and with no branch, so that the compiler vectorises it. An absent
+    // class is all ones, which is kAbsent, and an ignored one has one less.
     each_target(tile, nullptr,
                 [&](int64_t slot, int64_t, int64_t, int64_t target) SOFTMAX_EXT_INLINE {
       const uint64_t element = target - first;

@@ -114,12 +114,18 @@ struct Tile {
       std::fill_n(statistic + block * padded + first_repeat, padded - count, C(0));
     }
     std::fill_n(statistic + slots(), 2 * kLanes<double>, C(0));
-    Vec<double> even(0), odd(0);
-    for (int64_t slot = 0, end = slots(); slot < end; slot += 2 * kLanes<double>) {
-      even = even + load<double>(statistic + slot);
-      odd = odd + load<double>(statistic + slot + kLanes<double>);
+    constexpr int64_t step = 2 * kLanes<double>;
+    Vec<double> sum(0);
+    for (int64_t slot = 0, end = slots(); slot < end;) {
+      Vec<double> block(0);
+      for (const int64_t block_end = std::min(end, slot + kSumBlock * step); slot < block_end;
+           slot += step) {
+        block = block +
+                (load<double>(statistic + slot) + load<double>(statistic + slot + kLanes<double>));
+      }
+      sum = sum + block;
     }
-    return fold_lanes<1>(even + odd, Add())[0];
+    return fold_lanes<1>(sum, Add())[0];
   }
 
   // Copies between a statistic and an operand that has one element a line.

@@ -10,7 +10,7 @@ namespace {
 // Whichever orientation fills the lanes, unless a transpose costs more than the empty lanes do.
 bool prefers_rows(const Shape& shape, Work work, int64_t lanes) {
   const auto& [sizes, length, inner] = shape;
-  if (inner == 1) return length >= (work.has_bands ? 1 : kMinRowVectors) * lanes;
+  if (inner == 1) return length >= (work.only_bands ? 1 : kMinRowVectors) * lanes;
   const int64_t empty_lanes = -inner & (lanes - 1);
   return length > kMinRowVectors * lanes &&
          (inner < lanes || (!work.is_light && empty_lanes * kLinesPerEmptyLane > inner));
@@ -18,11 +18,9 @@ bool prefers_rows(const Shape& shape, Work work, int64_t lanes) {
 
 Split choose_chunks(const Shape& shape, bool rows, Work work, int64_t lanes,
                     int64_t element_bytes) {
-  const int64_t chunk = (work.is_light ? kLightChunkBytes : kChunkBytes) / element_bytes;
-  if (rows) return Split(shape.length, chunk, kUnroll * lanes);
-  return Split(
-      shape.length,
-      std::max(kColumnChunkLength, kChunkBytes / element_bytes / std::max(shape.inner, lanes)), 1);
+  if (!rows) return Split(shape.length, kColumnChunkLength, 1);
+  const int64_t bytes = work.is_light ? kLightChunkBytes : kChunkBytes;
+  return Split(shape.length, bytes / element_bytes, kUnroll * lanes);
 }
 
 int64_t choose_line_dim(const Shape& shape, const Operand& source, bool rows, int64_t lanes) {
@@ -43,7 +41,7 @@ template <class C>
 Tiling choose_tiling(const Shape& shape, const Operand& source, Work work) {
   constexpr int64_t lanes = kLanes<C>, element_bytes = sizeof(C);
   const auto& [sizes, length, inner] = shape;
-  work.has_bands &= length <= kLargestBand<C> * lanes;
+  work.only_bands &= is_band<C, true>(length);
   const bool rows = prefers_rows(shape, work, lanes), strided = inner > 1 || source.step > 1;
   Tiling tiling{.rows = rows,
                 .is_short = rows && length <= kShortRowVectors * lanes,
@@ -64,8 +62,8 @@ Tiling choose_tiling(const Shape& shape, const Operand& source, Work work) {
   // As many lines as fit in the L1 cache, but enough that strided memory is read in good runs.
   const int64_t cache_line = kCacheLineBytes / element_bytes;
   const int64_t granule = !rows ? cache_line : strided ? kUnroll : 1;
-  const int64_t limit = (rows && !work.has_bands ? kMaxTileRows : kMaxTileLines) - granule;
-  const int64_t bytes = work.has_bands && inner == 1 ? kBandTileBytes : kTileBytes;
+  const int64_t limit = (rows && !work.only_bands ? kMaxTileRows : kMaxTileLines) - granule;
+  const int64_t bytes = work.only_bands && inner == 1 ? kBandTileBytes : kTileBytes;
   const int64_t fitting = std::min(bytes / element_bytes / length, limit);
   int64_t most = fitting;
   if (strided) {

@@ -43,9 +43,9 @@ struct Tiling {
 
 // What a kernel asks of its tiles.
 struct Work {
-  int64_t buffers;         // Of scratch.
-  bool is_light = false;   // It has no exponential to hide a wait for memory behind.
-  bool has_bands = false;  // It takes short strands as bands.
+  int64_t buffers;          // Of scratch.
+  bool is_light = false;    // It has no exponential to hide a wait for memory behind.
+  bool only_bands = false;  // It takes short strands as bands in every pass, and never sweeps them.
 };
 
 // The work, the length and the inner size alone decide the order of additions. So results depend

@@ -18,7 +18,8 @@ inline constexpr int64_t kTileBytes = 12 << 10;
 // Bands prefetch in just one of their passes, so smaller tiles keep memory busier.
 inline constexpr int64_t kBandTileBytes = 8 << 10;
 
-// These bound a tile's statistics, which live on the stack. A row's are a whole vector at first.
+// These bound a tile's statistics, which live on the stack. A row's are a whole vector at first,
+// unless it is taken as a band.
 inline constexpr int64_t kMaxTileLines = 1024;
 inline constexpr int64_t kMaxTileRows = 128;
 
@@ -29,6 +30,11 @@ inline constexpr int64_t kMinRowVectors = 2;
 // build.
 inline constexpr int64_t kMaxBandVectors = 16;
 inline constexpr int64_t kMaxBandBytes = 512;
+// Where at::vec only emulates vectors, more would take minutes to compile.
+inline constexpr int64_t kMaxEmulatedBandVectors = 2;
+
+// Interleaved elements of another dtype are converted this many vectors at a time, on the stack.
+inline constexpr int64_t kConvertedVectors = 128;
 
 // Columns are transposed into rows when they have fewer lines than this for each empty lane.
 inline constexpr int64_t kLinesPerEmptyLane = 4;
@@ -52,8 +58,8 @@ inline constexpr int64_t kChunkBytes = 16 << 10;
 // With no exponentials, a row's chunk need only stay in L2.
 inline constexpr int64_t kLightChunkBytes = 64 << 10;
 
-// Columns go in chunks of at least this length. Such a tile stays in the L2 cache, and shorter ones
-// would spend too much on their statistics.
+// Columns go in chunks of this length, whose tile stays in the L2 cache. It is kSumBlock squared,
+// so a sum errs by at most 16 eps.
 inline constexpr int64_t kColumnChunkLength = 256;
 
 // Exponentials that cannot wait in the output wait in scratch up to this size.

@@ -4,10 +4,14 @@ Kernels are compiled with floating-point fusion off, so each operation rounds as
 `x * scale - peak` as one multiply-add would leave a residue at the peak that can overflow.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
 from .tiles import INTERPRETED
+
+LN2 = tl.constexpr(math.log(2))
 
 
 @triton.jit
@@ -26,7 +30,7 @@ def exp(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
         if INTERPRETED:  # a GPU's instruction does this itself
             result = tl.where(power < -126, 0, result)
         if PRECISE:  # put back what the product's rounding lost
-            result = tl.fma(result, tl.fma(power, -0.6931471805599453, x), result)
+            result = tl.fma(result, tl.fma(power, -LN2, x), result)
     return result
 
 

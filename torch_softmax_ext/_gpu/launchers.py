@@ -90,9 +90,7 @@ def cross_entropy_backward(result: Tensor, grad: Tensor, *fields: Any) -> None:
 
 
 def _loss(loss: Loss, own_arguments: tuple[Any, ...], gradient: Tensor | None) -> None:
-    stats, input, target, weight, outer, length, inner, ignore_index, smoothing, first, classes = (
-        loss
-    )
+    input, target, stats, smoothing = loss.input, loss.target, loss.stats, loss.smoothing
     soft = target.is_floating_point()
     dense = soft or smoothing > 0
     data, held = (input, target) if soft else (input,), 2 if dense else 1
@@ -100,9 +98,10 @@ def _loss(loss: Loss, own_arguments: tuple[Any, ...], gradient: Tensor | None) -
         work = _work(data, held, stats.dtype, finishes=False)
     else:
         work = _work((*data, gradient), held, stats.dtype, summarizes=soft)
-    shares = 1.0 - smoothing, smoothing / classes, dense
-    arguments = input, target, weight, stats, ignore_index, first, classes, *shares, *own_arguments
-    shape = outer, length, inner
+    shares = 1.0 - smoothing, smoothing / loss.classes, dense
+    labelling = loss.ignore_index, loss.first_class, loss.classes
+    arguments = input, target, loss.weight, stats, *labelling, *shares, *own_arguments
+    shape = loss.outer, loss.length, loss.inner
     launch(loss_kernel, shape, work, input.device, stats.dtype, arguments, asserts=gradient is None)
 
 

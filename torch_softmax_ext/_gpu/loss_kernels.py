@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .arithmetic import exp, expm1, fold_exponentials, fold_sums, log1p, sum_both
+from .arithmetic import LN2, exp, expm1, fold_exponentials, fold_sums, log1p, sum_both
 from .tiles import Rows, Tile, claim, read, widen, write
 from .traversal import traverse
 
@@ -199,7 +199,7 @@ def loss_kernel(
             mass = sure * labels.weight + even * tl.load(total_weight)
         row_grad = tl.load(grad + rows.number * GRAD_STRIDE, labels.kept)
         peak, log_total = tl.load(peaks, labels.kept), tl.load(log_totals, labels.kept)
-        likely = tl.where(log_total < 0.6931471805599453, peak, float("nan"))
+        likely = tl.where(log_total < LN2, peak, float("nan"))
         backward = result, row_grad, peak, log_total, likely, expm1(-log_total), mass
     elif not DENSE:
         offsets = rows.start + (labels.column - rows.head).to(tl.int64) * rows.stride
