@@ -10,8 +10,8 @@ import torch
 
 # Long enough to hide the clock and a GPU synchronisation, short enough for many rounds.
 BATCH_SECONDS = 2e-3
-# The fewest rounds whose median survives one disturbance.
-MIN_ROUNDS = 3
+# The fewest rounds whose median survives two disturbances, such as first touches of fresh memory.
+MIN_ROUNDS = 5
 
 
 class Candidate(NamedTuple):

@@ -212,6 +212,9 @@ struct Tile {
 
   // Prefetches the operand's part of this tile, or of the one that probably comes `tiles` later.
   SOFTMAX_EXT_INLINE Lookahead<C, Rows> lookahead(const Operand& operand, int64_t tiles) const {
+    // A call of one tile has nothing to wait for, and may be so small that this would show.
+    if (tiling.tiles == 1 && tiling.chunks.parts() == 1)
+      return {reinterpret_cast<uintptr_t>(this), 0, 0};
     const Place lines = place(operand);
     const int64_t bytes = c10::elementSize(operand.dtype);
     const int64_t start = lines.origin + begin * operand.step;

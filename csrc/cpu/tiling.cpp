@@ -10,7 +10,8 @@ namespace {
 // Whichever orientation fills the lanes, unless a transpose costs more than the empty lanes do.
 bool prefers_rows(const Shape& shape, Work work, int64_t lanes) {
   const auto& [sizes, length, inner] = shape;
-  if (inner == 1) return length >= (work.only_bands ? 1 : kMinRowVectors) * lanes;
+  if (inner == 1)
+    return length == lanes || length >= (work.only_bands ? 1 : kMinRowVectors) * lanes;
   const int64_t empty_lanes = -inner & (lanes - 1);
   return length > kMinRowVectors * lanes &&
          (inner < lanes || (!work.is_light && empty_lanes * kLinesPerEmptyLane > inner));

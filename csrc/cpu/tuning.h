@@ -52,8 +52,8 @@ inline constexpr int64_t kMaxComparedClasses = 32;
 
 // ---- Chunks.
 
-// Longer lines go in chunks, each of which stays in L1 between its peak and its exponentials.
-inline constexpr int64_t kChunkBytes = 16 << 10;
+// Longer lines go in chunks, each of which is still in L1 when its peak has been found.
+inline constexpr int64_t kChunkBytes = 32 << 10;
 
 // With no exponentials, a row's chunk need only stay in L2.
 inline constexpr int64_t kLightChunkBytes = 64 << 10;
