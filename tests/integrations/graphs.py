@@ -1,5 +1,6 @@
 """Runs a function through the backend's rewrite, and compares it with the function itself."""
 
+import re
 from dataclasses import dataclass
 
 import torch
@@ -65,8 +66,8 @@ class Rewritten:
 
     @property
     def fused(self):
-        """The arguments of the last run's only call into the package."""
-        (call,) = [call for call in self.calls if call.name.startswith("softmax_ext::")]
+        """The arguments of the last run's only call of a public op of the package."""
+        (call,) = [call for call in self.calls if re.match("softmax_ext::[^_]", call.name)]
         return call.arguments
 
 

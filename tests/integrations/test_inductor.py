@@ -136,3 +136,14 @@ def test_attention_whose_weights_are_returned_is_rewritten():
         return weights @ v, weights
 
     assert check(function, *attention_inputs()).fused["scale"] == 0.25
+
+
+def test_a_hiding_mask_is_inverted_outside_inductor():
+    def attend(x, hidden):
+        return x.masked_fill(hidden, -torch.inf).softmax(-1)
+
+    torch._dynamo.reset()
+    x, hidden = torch.randn(2, 9, 9), torch.ones(9, 9, dtype=torch.bool).triu(1)
+    compiled = torch.compile(attend, backend="softmax_ext")
+    torch.testing.assert_close(compiled(x, hidden), attend(x, hidden))
+    assert "softmax_ext::_invert" in ops_run_by(compiled, x, hidden)

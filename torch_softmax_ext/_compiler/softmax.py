@@ -12,6 +12,11 @@ from .nodes import example
 
 logger = logging.getLogger(__name__)
 
+# Inductor cannot see into this op. Its own CPU code stores booleans so slowly that inverting a mask
+# can take longer than the softmax.
+torch.library.define("softmax_ext::_invert", "(Tensor mask) -> Tensor")
+torch.library.impl("softmax_ext::_invert", "default", torch.bitwise_not)
+
 _RULES = (
     folds.cast_before,
     folds.added_mask,
@@ -92,4 +97,4 @@ def _invert(place: Node, mask: Node) -> Node:
     for dim, stride in enumerate(example(mask).stride()):
         if nodes.always_equal(stride, 0):
             mask = nodes.insert(place, torch.ops.aten.slice.Tensor, mask, dim, 0, 1)
-    return nodes.insert(place, torch.logical_not, mask)
+    return nodes.insert(place, torch.ops.softmax_ext._invert.default, mask)
