@@ -18,9 +18,10 @@ demo: $(VENV)/.built
 test: $(VENV)/.built $(VENV)/.with-test
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
-# Each release gets a copy of the tree, since the library is built in place.
+# Each release gets a copy of the tree, since the library is built in place. The interpreter of
+# Triton 3.6, which comes with torch 2.11, fails on NumPy 2.4.
 test-torch-releases:
-	set -e; for torch in 'torch==2.11.*' torch; do \
+	set -e; for torch in 'torch==2.11.* numpy<2.4' torch; do \
 	  rm -rf build/release; mkdir -p build/release; \
 	  git ls-files | tar -cT - | tar -xC build/release; \
 	  $(MAKE) -C build/release test VENV=.venv TORCH="$$torch"; \
@@ -47,7 +48,7 @@ clean:
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet '$(TORCH)' numpy
+	$(BIN)/python -m pip install --quiet $(TORCH:%='%') numpy
 	touch $@
 
 $(VENV)/.built: $(VENV)/.torch setup.py pyproject.toml $(CXX_SOURCES)
