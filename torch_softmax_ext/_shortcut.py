@@ -23,7 +23,7 @@ def _install(packet: Any, entry: Callable[..., torch.Tensor]) -> None:
 
     @wraps(general)
     def call(*args: Any, **kwargs: Any) -> torch.Tensor:
-        result = NotImplemented
+        result: Any = NotImplemented
         if len(args) <= positional:
             # An unknown or repeated name makes one argument too many, which the entry declines.
             others = remaining[len(args)] | kwargs if kwargs else remaining[len(args)]
