@@ -1,6 +1,5 @@
 """Runs a function through the backend's rewrite, and compares it with the function itself."""
 
-import re
 from dataclasses import dataclass
 
 import torch
@@ -66,8 +65,9 @@ class Rewritten:
 
     @property
     def fused(self):
-        """The arguments of the last run's only call of a public op of the package."""
-        (call,) = [call for call in self.calls if re.match("softmax_ext::[^_]", call.name)]
+        """The arguments of the last run's only softmax or loss of the package."""
+        ours = [call for call in self.calls if call.name.startswith("softmax_ext::")]
+        (call,) = [call for call in ours if call.name != "softmax_ext::_invert"]
         return call.arguments
 
 
