@@ -9,13 +9,13 @@ namespace softmax_ext::cpu::CPU_CAPABILITY {
 
 // The most vectors in a band. Longer columns gain nothing, and longer lines that lie end to end are
 // rows.
-template <class C, bool Rows = true>
+template <class C, bool Rows>
 inline constexpr int64_t kLargestBand =
-    std::min<int64_t>({kMaxBandVectors, kMaxBandBytes / sizeof(Vec<C>),
+    std::min<int64_t>({kMaxBandVectors,
 #if defined(CPU_CAPABILITY_DEFAULT) && defined(__x86_64__)
                        kMaxEmulatedBandVectors,
 #endif
-                       Rows ? INT64_MAX : kLanes<C> - 1});
+                       Rows ? kMaxBandBytes / int64_t(sizeof(Vec<C>)) : kLanes<C> - 1});
 
 // Whether a strand of this length makes a band.
 template <class C, bool Rows>
@@ -25,14 +25,6 @@ bool is_band(int64_t length) {
 
 template <class C, size_t N>
 using Band = std::array<Vec<C>, N>;
-
-// The array of element(0), element(1) and so on.
-template <size_t N, class Element>
-SOFTMAX_EXT_INLINE inline auto tabulate(const Element& element) {
-  return [&]<size_t... I>(std::index_sequence<I...>) SOFTMAX_EXT_INLINE {
-    return std::array{element(I)...};
-  }(std::make_index_sequence<N>());
-}
 
 // Folds each line of a band, and leaves the result in all of that line's lanes.
 template <class C, bool Rows>
@@ -54,7 +46,7 @@ struct BandFolds {
   template <size_t N, class Fold>
   SOFTMAX_EXT_INLINE static Vec<C> whole(const Band<C, N>& band, const Fold& fold) {
     const Vec<C> lanes = in_pairs<N>(band.data(), fold);
-    return Rows ? cast_bits<Vec<C>>(fold_lanes<1>(lanes, fold)) : lanes;
+    return Rows ? folded(lanes, fold) : lanes;
   }
 };
 

@@ -11,9 +11,13 @@ struct Same {
   SOFTMAX_EXT_INLINE auto operator()(const auto&, const auto& band) const { return band; }
 };
 
+// The most runs that are woven and unwoven in registers.
+template <class C>
+constexpr int64_t kWidestWeave = std::max(kLargestBand<C, true>, kLargestBand<C, false>);
+
 template <class C>
 void copy_bands(int64_t count, int64_t length, Bands<C, false> to, Bands<C, false> from) {
-  map_bands<Same, kLargestBand<C>>(count, length, to, from);
+  map_bands<Same, kWidestWeave<C>>(count, length, to, from);
 }
 
 // Moves the whole vectors among `count` neighbours.
@@ -24,6 +28,10 @@ SOFTMAX_EXT_INLINE inline void run(T* memory, C* staged, int64_t count) {
   if (u + kLanes<C> <= count) Move::straight(memory + u, staged + u);
 }
 
+// Where the vectors of a square are staged.
+template <class C>
+using Offsets = std::array<int64_t, kBlock<C>>;
+
 // The ways to move data, in each direction: a whole vector, a transposed square, interleaved runs,
 // and a vector one lane at a time.
 template <class C, class T>
@@ -33,10 +41,11 @@ struct Read {
     store(staged, load<C>(memory), load<C>(memory + kLanes<C>));
   }
 
-  SOFTMAX_EXT_INLINE static void square(T* memory, int64_t stride, C* staged, int64_t pitch) {
+  SOFTMAX_EXT_INLINE static void square(T* memory, int64_t stride, C* staged,
+                                        const Offsets<C>& offsets) {
     const Square<C> vectors = load_transposed<C>(memory, stride);
 #pragma GCC unroll 4
-    for (int v = 0; v < kBlock<C>; ++v) store(staged + v * pitch, vectors[v]);
+    for (int v = 0; v < kBlock<C>; ++v) store(staged + offsets[v], vectors[v]);
   }
 
   static void woven(T* memory, C* staged, int64_t pitch, int64_t width, int64_t vectors) {
@@ -64,10 +73,11 @@ struct Write {
     store(memory, load<C>(staged), load<C>(staged + kLanes<C>));
   }
 
-  SOFTMAX_EXT_INLINE static void square(T* memory, int64_t stride, C* staged, int64_t pitch) {
+  SOFTMAX_EXT_INLINE static void square(T* memory, int64_t stride, C* staged,
+                                        const Offsets<C>& offsets) {
     Square<C> vectors;
 #pragma GCC unroll 4
-    for (int v = 0; v < kBlock<C>; ++v) vectors[v] = load<C>(staged + v * pitch);
+    for (int v = 0; v < kBlock<C>; ++v) vectors[v] = load<C>(staged + offsets[v]);
     store_transposed<C>(memory, stride, vectors);
   }
 
@@ -143,7 +153,7 @@ void move(T* data, const Patch patch, const Staging<C> staging) {
       run<Move>(memory, staged, patch.along);
       if (is_ragged) Move::straight(memory + patch.along - lanes, staged + staged_last);
     });
-  } else if (patch.across_stride == 1 && stride == across && across <= kLargestBand<C>) {
+  } else if (patch.across_stride == 1 && stride == across && across <= kWidestWeave<C>) {
     const int64_t vectors = patch.along / lanes;
     const int64_t most = std::is_same_v<C, T> ? vectors : kConvertedVectors / across;
     each_block([&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
@@ -159,9 +169,22 @@ void move(T* data, const Patch patch, const Staging<C> staging) {
     by_vectors([&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
       for (int64_t next = 0; next < across; next += block) {
         const int64_t v = std::min(next, across - block);
-        Move::square(memory + v, stride, staged + v * pitch, pitch);
+        Move::square(memory + v, stride, staged + v * pitch,
+                     tabulate<block>([&](int64_t i) { return i * pitch; }));
       }
     });
+  } else if (const int64_t size = across * patch.blocks;
+             patch.block_stride == 1 && patch.across_stride == patch.blocks && size >= block) {
+    // Together the blocks make a small matrix for each lane, which is read as one run.
+    for (int64_t next = 0; next < size; next += block) {
+      const int32_t v = std::min(next, size - block), columns = patch.blocks;
+      const auto offsets = tabulate<block>([&](int32_t i) SOFTMAX_EXT_INLINE {
+        return (v + i) / columns * pitch + (v + i) % columns * staging.block_pitch;
+      });
+      each_vector(data + v, staging.data, [&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
+        Move::square(memory, stride, staged, offsets);
+      });
+    }
   } else {
     by_vectors([&](T* memory, C* staged)
                    SOFTMAX_EXT_INLINE { lane_by_lane(memory, staged, lanes); });

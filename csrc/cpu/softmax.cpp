@@ -1,6 +1,7 @@
 // Softmax and log-softmax, forward.
 #include "banded.h"
 #include "masking.h"
+#include "pipelined.h"
 #include "statistics.h"
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
@@ -212,9 +213,59 @@ void normalise_bands(const Softmax& call, const Tile& tile, Scratch<C>& scratch)
   LogProbabilities<Tile>{call}.finish(tile, scratch, tile.in(gaps), stats);
 }
 
+// Plain rows, as stages of the pipeline. Exponentials wait for their sum in a ring of rows.
+template <class Rows, class C = typename Rows::Compute>
+struct ProbabilityStages {
+  Rows logits;
+  Strands<C, true> ring;
+  int64_t ring_rows;  // A power of two.
+
+  SOFTMAX_EXT_INLINE auto terms(int64_t row, Vec<C> peak) const {
+    return [x = logits(row), peak](int64_t at)
+               SOFTMAX_EXT_INLINE { return exp_nonpositive(x(at) - peak); };
+  }
+  SOFTMAX_EXT_INLINE auto keep(int64_t row) const { return ring(Strand{row & (ring_rows - 1)}); }
+  SOFTMAX_EXT_INLINE Vec<C> statistic(Vec<C> sum) const { return Vec<C>(1) / sum; }
+  SOFTMAX_EXT_INLINE auto result(int64_t row, Vec<C>, Vec<C> factor) const {
+    return [term = keep(row), factor](int64_t at) SOFTMAX_EXT_INLINE { return term(at) * factor; };
+  }
+};
+
+template <class Rows, class C = typename Rows::Compute>
+struct LogProbabilityStages {
+  Rows logits;
+
+  SOFTMAX_EXT_INLINE auto terms(int64_t row, Vec<C> peak) const {
+    return [x = logits(row), peak](int64_t at)
+               SOFTMAX_EXT_INLINE { return terms_of_rest(x(at) - peak); };
+  }
+  SOFTMAX_EXT_INLINE Vec<C> statistic(const Pair<Vec<C>>& sums) const {
+    return log1p_nonnegative(rest_from(sums));
+  }
+  SOFTMAX_EXT_INLINE auto keep(int64_t row) const { return kDiscard(Strand{row}); }
+  SOFTMAX_EXT_INLINE auto result(int64_t row, Vec<C> peak, Vec<C> log_sum) const {
+    return [x = logits(row), peak, log_sum](int64_t at)
+               SOFTMAX_EXT_INLINE { return (x(at) - peak) - log_sum; };
+  }
+};
+
+template <class C>
+void normalise_rows(const Softmax& call) {
+  run_pipelined<C>(call.shape, call.output,
+                   [&]<class Rows>(const auto& run, const auto& tile, Rows logits) {
+    if (call.log) return run(LogProbabilityStages<Rows>{logits}, logits.lookahead());
+    const int64_t ring_rows = 2 * pipeline_lag<C>(tile.length),
+                  pitch = (tile.length + kLanes<C> - 1) & -kLanes<C>;
+    Scratch<C> ring(1, std::min(ring_rows, tile.count) * pitch);
+    run(ProbabilityStages<Rows>{logits, {ring[0], pitch}, ring_rows}, logits.lookahead());
+  }, call.input);
+}
+
 template <class C>
 void run_in(const Softmax& call) {
   const bool is_plain = call.masking.is_plain();
+  if (is_plain && suits_pipeline<C>(call.shape, call.log ? kMaxBandBytes : kUnpipelinedBytes))
+    return normalise_rows<C>(call);
   const bool keeps_terms = call.log && is_band<C, true>(call.shape.length);
   const int64_t buffers = is_plain ? 1 + keeps_terms : kBufferCount;
   const Tiling tiling = choose_tiling<C>(call.shape, call.input,

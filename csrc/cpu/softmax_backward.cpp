@@ -4,7 +4,7 @@
 #include "banded.h"
 #include "elementary.h"
 #include "masking.h"
-#include "traverse.h"
+#include "pipelined.h"
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
 namespace {
@@ -87,24 +87,30 @@ struct Gradient {
   }
 };
 
-// Plain softmax rows wait on memory alone. Each is summed just before it is written, so that the
-// reads of one overlap the writes of the one before.
+// Plain rows, as stages of the pipeline.
+template <class Rows, bool Log, class C = typename Rows::Compute>
+struct GradientStages {
+  Rows grad, output;
+
+  SOFTMAX_EXT_INLINE auto terms(int64_t row, Vec<C>) const {
+    return [g = grad(row), y = output(row)](int64_t at)
+               SOFTMAX_EXT_INLINE { return Log ? g(at) : g(at) * y(at); };
+  }
+  SOFTMAX_EXT_INLINE auto keep(int64_t row) const { return kDiscard(Strand{row}); }
+  SOFTMAX_EXT_INLINE Vec<C> statistic(Vec<C> sum) const { return sum; }
+  SOFTMAX_EXT_INLINE auto result(int64_t row, Vec<C>, Vec<C> sum) const {
+    return [g = grad(row), y = output(row), sum](int64_t at)
+               SOFTMAX_EXT_INLINE { return gradient<Log>(g(at), y(at), sum); };
+  }
+};
+
 template <class C>
-void write_rows_at_once(const SoftmaxBackward& call, const Tile<C, true>& tile,
-                        Scratch<C>& scratch) {
-  const auto grad = tile.read(call.grad, scratch[kGrad]),
-             output = tile.read(call.output, scratch[kOutput]);
-  const auto formula = [=, sweep = tile.sweep(),
-                        ahead = tile.lookahead(call.result, 0)](Strand strand) SOFTMAX_EXT_INLINE {
-    const auto product = [g = grad(strand), y = output(strand)](int64_t at)
-                             SOFTMAX_EXT_INLINE { return g(at) * y(at); };
-    const Vec<C> lanes = sweep.template fold_row<false>(strand.number, Vec<C>(0), Add(), product,
-                                                        kDiscard(strand), ahead);
-    return [g = grad(strand), y = output(strand),
-            sum = cast_bits<Vec<C>>(fold_lanes<1>(lanes, Add()))](int64_t at)
-               SOFTMAX_EXT_INLINE { return gradient<false>(g(at), y(at), sum); };
-  };
-  tile.write(call.result, scratch[kGrad], formula);
+void differentiate_rows(const SoftmaxBackward& call) {
+  run_pipelined<C>(call.shape, call.result,
+                   [&]<class Rows>(const auto& run, const auto&, Rows grad, Rows output) {
+    call.log ? run(GradientStages<Rows, true>{grad, output}, grad.lookahead(), output.lookahead())
+             : run(GradientStages<Rows, false>{grad, output}, grad.lookahead(), output.lookahead());
+  }, call.grad, call.output);
 }
 
 // Plain softmax on short lines.
@@ -121,6 +127,7 @@ struct OfBands {
 
 template <class C>
 void run_in(const SoftmaxBackward& call) {
+  if (call.masking.is_plain() && suits_pipeline<C>(call.shape)) return differentiate_rows<C>(call);
   const bool is_plain = call.masking.is_plain() && !call.log;
   const Tiling tiling =
       choose_tiling<C>(call.shape, call.grad,
@@ -132,11 +139,6 @@ void run_in(const SoftmaxBackward& call) {
       return bands.template write<OfBands>(call.result, scratch[kGrad],
                                            bands.read(call.grad, scratch[kGrad]),
                                            bands.read(call.output, scratch[kOutput]));
-    }
-    if constexpr (Tile::kRows) {
-      if (is_plain && tile.tiling.chunks.parts() == 1) {
-        return write_rows_at_once(call, tile, scratch);
-      }
     }
     normalise(tile, scratch, Gradient<Tile, false>{call});
   });

@@ -53,16 +53,20 @@ SOFTMAX_EXT_INLINE inline Vec<C> rest_from(const Pair<Vec<C>>& sums) {
   return ties - Vec<C>(1) + sums.first;
 }
 
+// What a logit adds to those two sums.
+template <class C>
+SOFTMAX_EXT_INLINE inline Pair<Vec<C>> terms_of_rest(Vec<C> gap) {
+  const Vec<C> term = exp_nonpositive(gap);
+  const auto tie = cast_bits<Bits<C>>(cast_bits<Bits<C>>(gap) == 0);
+  return {cast_bits<Vec<C>>(cast_bits<Bits<C>>(term) & ~tie), term};
+}
+
 template <class Tile, class C, class Values>
 void sum_all_but_peak(const Tile& tile, Values logits, const C* peaks, C* rests,
                       const auto&... lookaheads) {
   const auto terms = [=](Strand strand) SOFTMAX_EXT_INLINE {
-    return [x = logits(strand), peak = Tile::get(peaks, strand)](int64_t at) SOFTMAX_EXT_INLINE {
-      const Vec<C> gap = x(at) - peak;
-      const Vec<C> term = exp_nonpositive(gap);
-      const auto tie = cast_bits<Bits<C>>(cast_bits<Bits<C>>(gap) == 0);
-      return Pair<Vec<C>>{cast_bits<Vec<C>>(cast_bits<Bits<C>>(term) & ~tie), term};
-    };
+    return [x = logits(strand), peak = Tile::get(peaks, strand)](int64_t at)
+               SOFTMAX_EXT_INLINE { return terms_of_rest(x(at) - peak); };
   };
   PerLine<C> totals;
   tile.sweep().fold(Pair<C*>{rests, totals}, Pair<Vec<C>>{0, 0}, Add(), terms, kDiscard,

@@ -38,24 +38,30 @@ struct Strands {
   }
 };
 
-// Memory that a later pass will need. A pass prefetches as much of it as it computes,
+enum Cache { kL2 = 2, kL1 = 3 };  // As __builtin_prefetch names them.
+
+// Memory that a later pass will need. A pass prefetches as much of it as it computes, by default
 // into the L2 cache, since the tile in hand fills L1.
-template <class C, bool Rows>
+template <class C>
 struct Lookahead {
   uintptr_t address;
-  int64_t far_bytes;   // From one run of neighbours to the next.
-  int64_t near_bytes;  // From one neighbour to the next.
+  int64_t strand_bytes, element_bytes;  // From one to the next.
+  // Added to element_bytes for each strand that advances, so that a span is fetched in order.
+  int64_t woven_bytes = 0;
+
+  // One that stays on `cached` memory.
+  static Lookahead none(const void* cached) { return {reinterpret_cast<uintptr_t>(cached), 0, 0}; }
 
   // The same memory, for a pass that takes a tile of rows as one run.
-  Lookahead<C, false> flat() const { return {address, 0, near_bytes}; }
+  Lookahead<C> flat() const { return {address, kLanes<C> * element_bytes, 0}; }
 
-  template <int Vectors>
+  template <int Vectors, Cache Into = kL2>
   SOFTMAX_EXT_INLINE void touch(int64_t strand, int64_t at) const {
-    const uintptr_t first = address + (Rows ? strand * far_bytes + at * near_bytes
-                                            : at * far_bytes + strand * kLanes<C> * near_bytes);
+    const uintptr_t first =
+        address + strand * strand_bytes + at * (element_bytes + Vectors * woven_bytes);
 #pragma GCC unroll 4
     for (size_t i = 0; i < Vectors * sizeof(Vec<C>); i += kCacheLineBytes) {
-      __builtin_prefetch(reinterpret_cast<void*>(first + i), /*rw=*/0, /*locality=*/2);
+      __builtin_prefetch(reinterpret_cast<void*>(first + i), /*rw=*/0, Into);
     }
   }
 };

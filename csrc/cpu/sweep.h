@@ -55,6 +55,14 @@ SOFTMAX_EXT_INLINE inline void each_part(const Body& body, First&& first, Others
   }
 }
 
+// The array of element(0), element(1) and so on.
+template <size_t N, class Element>
+SOFTMAX_EXT_INLINE inline auto tabulate(const Element& element) {
+  return [&]<size_t... I>(std::index_sequence<I...>) SOFTMAX_EXT_INLINE {
+    return std::array{element(I)...};
+  }(std::make_index_sequence<N>());
+}
+
 // Room for values that are set before they are read, which Vec's constructor would clear.
 template <class Value, int64_t N>
 union Uninitialised {
@@ -194,73 +202,59 @@ struct ColumnSweep {
   template <class Formula, class Keep, class... Lookaheads>
   __attribute__((noinline)) void map(const Formula formula, const Keep keep,
                                      const Lookaheads... ahead) const {
-    const ColumnSweep self = *this;
-    for (int64_t begin = 0; begin < self.length; begin += kSumBlock) {
-      self.grouped(begin, formula, keep, [](int64_t, Vec<C>) {}, ahead...);
-      for (int64_t number = self.whole & -kUnroll; number < self.strands; ++number) {
-        self.alone(number, begin, formula, keep, [](Vec<C>) {}, ahead...);
-      }
-    }
+    each_group([&]<int N>(int64_t first, int64_t begin, int64_t end) SOFTMAX_EXT_INLINE {
+      advance<N>(first, begin, end, formula, keep, [](int, Vec<C>) {}, ahead...);
+    });
   }
 
   template <class Results, class Value, class Fold, class Formula, class Keep, class... Lookaheads>
   __attribute__((noinline)) void fold(Results results, const Value start, const Fold fold,
                                       const Formula formula, const Keep keep,
                                       const Lookaheads... ahead) const {
-    const ColumnSweep self = *this;
-    Uninitialised<Value, kMaxTileLines / kLanes<C>> blocks;
-    for (int64_t begin = 0; begin < self.length; begin += kSumBlock) {
-      const auto close = [&](int64_t number, const Value& block) SOFTMAX_EXT_INLINE {
-        each_part([&](C* statistic, Vec<C> part) SOFTMAX_EXT_INLINE {
-          C* total = statistic + number * kLanes<C>;
-          store(total, begin == 0 ? part : fold(load<C>(total), part));
-        }, results, block);
-      };
-      const int64_t groups_end = self.whole & -kUnroll;
-      for (int64_t number = 0; number < groups_end; ++number) blocks.at[number] = start;
-      self.grouped(begin, formula, keep,
-                   [&](int64_t number, const Value& value) SOFTMAX_EXT_INLINE {
-        blocks.at[number] = fold(blocks.at[number], value);
+    each_group([&]<int N>(int64_t first, int64_t begin, int64_t end) SOFTMAX_EXT_INLINE {
+      auto blocks = tabulate<N>([&](size_t) SOFTMAX_EXT_INLINE { return start; });
+      advance<N>(first, begin, end, formula, keep,
+                 [&](int i, const Value& value) SOFTMAX_EXT_INLINE {
+        blocks[i] = fold(blocks[i], value);
       }, ahead...);
-      for (int64_t number = 0; number < groups_end; ++number) close(number, blocks.at[number]);
-      for (int64_t number = groups_end; number < self.strands; ++number) {
-        Value block = start;
-        self.alone(number, begin, formula, keep, [&](const Value& value) SOFTMAX_EXT_INLINE {
-          block = fold(block, value);
-        }, ahead...);
-        close(number, block);
+#pragma GCC unroll 4
+      for (int i = 0; i < N; ++i) {
+        each_part([&](C* statistic, Vec<C> part) SOFTMAX_EXT_INLINE {
+          C* total = statistic + (first + i) * kLanes<C>;
+          store(total, begin == 0 ? part : fold(load<C>(total), part));
+        }, results, blocks[i]);
       }
-    }
+    });
   }
 
  private:
-  // Both make and keep kSumBlock elements from `begin` on, and hand them to `take` as well.
-  SOFTMAX_EXT_INLINE void grouped(int64_t begin, const auto& formula, const auto& keep,
-                                  const auto& take, const auto&... ahead) const {
-    if (whole < kUnroll) return;
-    for (int64_t at = begin, end = std::min(length, begin + kSumBlock); at < end; ++at) {
-      const auto make = [&](int64_t number)
-                            SOFTMAX_EXT_INLINE { return formula(Strand{number})(at); };
-      const auto put = [&](int64_t number, const auto& value) SOFTMAX_EXT_INLINE {
-        keep(Strand{number})(at, value), take(number, value);
-      };
-      for (int64_t number = 0; number + kUnroll <= whole; number += kUnroll) {
-        (ahead.template touch<kUnroll>(number, at), ...);
-        unrolled<kUnroll, 1>(number, make, put, Add());
-      }
+  // body<N>(first, begin, end) for N strands from `first` on, and at most kSumBlock elements.
+  SOFTMAX_EXT_INLINE void each_group(const auto& body) const {
+    const ColumnSweep self = *this;
+    for (int64_t begin = 0; begin < self.length; begin += kSumBlock) {
+      const int64_t end = std::min(self.length, begin + kSumBlock);
+      int64_t first = 0;
+      for (; first + kUnroll <= self.whole; first += kUnroll)
+        body.template operator()<kUnroll>(first, begin, end);
+      for (; first < self.strands; ++first) body.template operator()<1>(first, begin, end);
     }
   }
 
-  SOFTMAX_EXT_INLINE void alone(int64_t number, int64_t begin, const auto& formula,
-                                const auto& keep, const auto& take, const auto&... ahead) const {
-    const Strand strand{number, number == whole};
-    const auto make = formula(strand);
-    const auto put = keep(strand);
-#pragma GCC unroll 2
-    for (int64_t at = begin, end = std::min(length, begin + kSumBlock); at < end; ++at) {
-      (ahead.template touch<1>(number, at), ...);
-      const auto value = make(at);
-      put(at, value), take(value);
+  // Makes and keeps those elements, and hands them to `take` as well.
+  template <int N>
+  SOFTMAX_EXT_INLINE void advance(int64_t first, int64_t begin, int64_t end, const auto& formula,
+                                  const auto& keep, const auto& take, const auto&... ahead) const {
+    const auto strand = [&](int64_t i) SOFTMAX_EXT_INLINE {
+      return Strand{first + i, N == 1 && first == whole};
+    };
+    const auto makes = tabulate<N>([&](size_t i) SOFTMAX_EXT_INLINE { return formula(strand(i)); });
+    const auto puts = tabulate<N>([&](size_t i) SOFTMAX_EXT_INLINE { return keep(strand(i)); });
+    for (int64_t at = begin; at < end; ++at) {
+      (ahead.template touch<N>(first, at), ...);
+      unrolled<N, 1>(0, [&](int64_t i) SOFTMAX_EXT_INLINE { return makes[i](at); },
+                     [&](int64_t i, const auto& value) SOFTMAX_EXT_INLINE {
+        puts[i](at, value), take(i, value);
+      }, Add());
     }
   }
 };

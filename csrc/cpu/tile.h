@@ -211,10 +211,9 @@ struct Tile {
   }
 
   // Prefetches the operand's part of this tile, or of the one that probably comes `tiles` later.
-  SOFTMAX_EXT_INLINE Lookahead<C, Rows> lookahead(const Operand& operand, int64_t tiles) const {
+  SOFTMAX_EXT_INLINE Lookahead<C> lookahead(const Operand& operand, int64_t tiles) const {
     // A call of one tile has nothing to wait for, and may be so small that this would show.
-    if (tiling.tiles == 1 && tiling.chunks.parts() == 1)
-      return {reinterpret_cast<uintptr_t>(this), 0, 0};
+    if (tiling.tiles == 1 && tiling.chunks.parts() == 1) return Lookahead<C>::none(this);
     const Place lines = place(operand);
     const int64_t bytes = c10::elementSize(operand.dtype);
     const int64_t start = lines.origin + begin * operand.step;
@@ -222,19 +221,30 @@ struct Tile {
     // A chunk's result is written long after this pass.
     if (tiles == 0 && tiling.chunks.parts() > 1) return {address, 0, 0};
     if (Rows ? operand.step == 1 : lines.line_stride == 1 && blocks == 1) {
-      const int64_t next =
-          tiling.chunks.parts() > 1 ? length * operand.step : count * lines.line_stride;
-      return {address + tiles * next * bytes, (Rows ? lines.line_stride : operand.step) * bytes,
-              bytes};
+      return {address + tiles * distance_to_next(operand) * bytes,
+              (Rows ? lines.line_stride : lanes) * bytes, operand.step * bytes};
     }
     // A transposed tile that is one span of memory is fetched as if it were not transposed.
     const int64_t span =
         lines(blocks - 1, count - 1) - lines.origin + (length - 1) * operand.step + 1;
     if (span != blocks * count * length) return {address, 0, 0};
-    return {address + tiles * span * bytes, (Rows ? length : blocks * count) * bytes, bytes};
+    const uintptr_t next = address + tiles * span * bytes;
+    if (Rows) return {next, length * bytes, bytes};
+    const int64_t vector_bytes = blocks * count * bytes / strands();
+    return {next, length * vector_bytes, 0, vector_bytes};
   }
 
  private:
+  // In elements, to the next chunk, or the next lines, or the first lines at the next index.
+  int64_t distance_to_next(const Operand& operand) const {
+    if (begin + length < tiling.chunks.total()) return length * operand.step;
+    const int64_t dim = tiling.line_dim, line = index[dim] + first;
+    const bool wraps = dim > 0 && line + count == tiling.lines.total();
+    return (wraps ? operand.strides[dim - 1] - line * operand.strides[dim]
+                  : count * operand.strides[dim]) -
+           begin * operand.step;
+  }
+
   template <class Copy>
   void pair_lines(const Operand& operand, C* __restrict statistic, const Copy& copy) const {
     const Place lines = place(operand);

@@ -12,14 +12,16 @@ bool prefers_rows(const Shape& shape, Work work, int64_t lanes) {
   const auto& [sizes, length, inner] = shape;
   if (inner == 1)
     return length == lanes || length >= (work.only_bands ? 1 : kMinRowVectors) * lanes;
+  if (inner < lanes) return length > kMaxMatrixLength;
   const int64_t empty_lanes = -inner & (lanes - 1);
-  return length > kMinRowVectors * lanes &&
-         (inner < lanes || (!work.is_light && empty_lanes * kLinesPerEmptyLane > inner));
+  return length > kMinRowVectors * lanes && !work.is_light &&
+         empty_lanes * kLinesPerEmptyLane > inner;
 }
 
 Split choose_chunks(const Shape& shape, bool rows, Work work, int64_t lanes,
                     int64_t element_bytes) {
   if (!rows) return Split(shape.length, kColumnChunkLength, 1);
+  if (work.whole_rows) return Split(shape.length, shape.length, 1);
   const int64_t bytes = work.is_light ? kLightChunkBytes : kChunkBytes;
   return Split(shape.length, bytes / element_bytes, kUnroll * lanes);
 }
@@ -60,6 +62,28 @@ Tiling choose_tiling(const Shape& shape, const Operand& source, Work work) {
     return tiling;
   }
 
+  // With nothing to stage, a tile is all of a thread's share.
+  if (work.buffers == 0) {
+    const int64_t share =
+        ceil_div(others * count, thread_count() * (others > 1 ? kTilesPerThread : 1));
+    tiling.lines = Split(count, std::max(share, kThreadGrain / length), 1);
+    tiling.tiles = others * tiling.lines.parts();
+    return tiling;
+  }
+
+  // Too few columns to fill a vector: a lane takes one of each small matrix, and a block each
+  // column.
+  if (!rows && tiling.line_dim == last - 1 && sizes[last] < lanes && length <= kMaxMatrixLength) {
+    const int64_t fitting =
+        std::min(kTileBytes / element_bytes / length, kMaxTileLines - 2 * lanes * sizes[last]) /
+        sizes[last];
+    tiling.lines = Split(count, std::max(fitting & -lanes, lanes), lanes);
+    tiling.block_dim = last;
+    tiling.blocks = Split(sizes[last], sizes[last], 1);
+    tiling.tiles = others / sizes[last] * tiling.lines.parts();
+    return tiling;
+  }
+
   // As many lines as fit in the L1 cache, but enough that strided memory is read in good runs.
   const int64_t cache_line = kCacheLineBytes / element_bytes;
   const int64_t granule = !rows ? cache_line : strided ? kUnroll : 1;
@@ -68,7 +92,8 @@ Tiling choose_tiling(const Shape& shape, const Operand& source, Work work) {
   const int64_t fitting = std::min(bytes / element_bytes / length, limit);
   int64_t most = fitting;
   if (strided) {
-    const int64_t run = (work.is_light ? kLightColumnRunBytes : kColumnRunBytes) / element_bytes;
+    const int64_t run =
+        work.is_light ? kLightColumnRunBytes / element_bytes : kColumnRunVectors * lanes;
     most = std::max(most, rows || inner == 1 ? std::max(inner + granule - 1, cache_line) : run);
     // Narrower tiles are slower, but less so than idle threads.
     if (const int64_t threads = thread_count(); others < threads && tiling.chunks.parts() == 1) {

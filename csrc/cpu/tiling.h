@@ -20,6 +20,7 @@ class Split {
     parts_ = ceil_div(total - granule + 1, size_);
   }
 
+  int64_t total() const { return total_; }
   int64_t parts() const { return parts_; }
   int64_t begin(int64_t part) const { return part * size_; }
   int64_t size(int64_t part) const { return part + 1 < parts_ ? size_ : total_ - begin(part); }
@@ -46,6 +47,7 @@ struct Work {
   int64_t buffers;          // Of scratch.
   bool is_light = false;    // It has no exponential to hide a wait for memory behind.
   bool only_bands = false;  // It takes short strands as bands in every pass, and never sweeps them.
+  bool whole_rows = false;  // It takes no chunks, blocks or per-line statistics.
 };
 
 // The work, the length and the inner size alone decide the order of additions. So results depend

@@ -39,13 +39,16 @@ inline constexpr int64_t kConvertedVectors = 128;
 // Columns are transposed into rows when they have fewer lines than this for each empty lane.
 inline constexpr int64_t kLinesPerEmptyLane = 4;
 
+// Columns too few for a vector stay columns up to this length, with a small matrix in each lane.
+inline constexpr int64_t kMaxMatrixLength = 32;
+
 // Columns are read in runs long enough for the hardware to stream. With no exponentials to keep in
 // cache, the runs can be a whole page.
-inline constexpr int64_t kColumnRunBytes = 512;
+inline constexpr int64_t kColumnRunVectors = 16;
 inline constexpr int64_t kLightColumnRunBytes = 4096;
 
 // Staging several blocks of lines together pays once this many fit in a tile.
-inline constexpr int64_t kMinBlocks = 5;
+inline constexpr int64_t kMinBlocks = 3;
 
 // Columns up to this length find their targets by comparing vectors, not line by line.
 inline constexpr int64_t kMaxComparedClasses = 32;
@@ -65,6 +68,22 @@ inline constexpr int64_t kColumnChunkLength = 256;
 // Exponentials that cannot wait in the output wait in scratch up to this size.
 inline constexpr int64_t kMaxKeptBytes = 3 << 20;
 
+// ---- The pipeline.
+
+// Plain rows up to this size go through it whole. Three of them and their terms fit in the L2
+// cache.
+inline constexpr int64_t kMaxPipelinedBytes = 256 << 10;
+
+// Softmax does so little for each row that the pipeline beats bands above this size.
+inline constexpr int64_t kUnpipelinedBytes = 256;
+
+// Short rows take less time than folding their lanes does, so their stages are this many rows
+// apart.
+inline constexpr int64_t kMaxLag = 2;
+
+// Prefetching this far ahead covers the latency of memory.
+inline constexpr int64_t kPipelineAheadBytes = 4096;
+
 // ---- Loops.
 
 // Vectors in flight at once, which hides the latency of the exponential's chain.
@@ -83,6 +102,9 @@ inline constexpr int64_t kThreadGrain = 16 << 10;
 
 // With more tiles a thread than this, an uneven share costs less than splitting each tile.
 inline constexpr int64_t kTilesPerThread = 4;
+
+// A thread that writes this much would push its own result out of the cache, so it streams it.
+inline constexpr int64_t kStreamedBytes = 8 << 20;
 
 // Scratch up to this size is on the stack, which spares small calls an allocation.
 inline constexpr int64_t kStackScratchBytes = 40 << 10;

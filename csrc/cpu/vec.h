@@ -95,6 +95,12 @@ SOFTMAX_EXT_INLINE inline Native<C> fold_lanes(Vec<C> vector, const Fold& fold) 
   }
 }
 
+// The fold of all the lanes, in each of them.
+template <class C, class Fold>
+SOFTMAX_EXT_INLINE inline Vec<C> folded(Vec<C> vector, const Fold& fold) {
+  return cast_bits<Vec<C>>(fold_lanes<1>(vector, fold));
+}
+
 // One element in the compute type. A boolean becomes a mask.
 template <class C, class T>
 SOFTMAX_EXT_INLINE inline C load_one(const T* element) {
@@ -131,32 +137,70 @@ SOFTMAX_EXT_INLINE inline Vec<C> load(const T* source) {
   }
 }
 
-// Vec::store may alias anything, so a loop that used it would reload its pointers at every step.
-template <class C, class T>
+// Stores the bytes of `value` as elements. Vec::store may alias anything, so a loop that used it
+// would reload its pointers at every step. A streaming store goes around the cache, which spares
+// reading the line first. It needs an aligned target, and finish_streaming() afterwards.
+template <bool Streams, class Element, class Value>
+SOFTMAX_EXT_INLINE inline void store_bytes(void* target, const Value& value) {
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+  if constexpr (Streams && sizeof(Value) == 16) {
+    return _mm_stream_si128(static_cast<__m128i*>(target), cast_bits<__m128i>(value));
+  } else if constexpr (Streams && sizeof(Value) == 32) {
+    return _mm256_stream_si256(static_cast<__m256i*>(target), cast_bits<__m256i>(value));
+  } else if constexpr (Streams) {
+    return _mm512_stream_si512(static_cast<__m512i*>(target), cast_bits<__m512i>(value));
+  }
+#endif
+  using Elements = NativeOf<Element, sizeof(Value) / sizeof(Element)>;
+  *static_cast<typename Elements::unaligned*>(target) = cast_bits<typename Elements::type>(value);
+}
+
+inline void finish_streaming() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
+}
+
+template <bool Streams = false, class C, class T>
 SOFTMAX_EXT_INLINE inline void store(T* target, Vec<C> vector) {
   if constexpr (std::is_same_v<C, T>) {
-    *reinterpret_cast<typename NativeOf<C, kLanes<C>>::unaligned*>(target) =
-        cast_bits<Native<C>>(vector);
+    store_bytes<Streams, C>(target, vector);
   } else if constexpr (std::is_same_v<C, float> && sizeof(T) == 2) {
     using Halves = Native<uint16_t, kLanes<C>>;
-    *reinterpret_cast<typename NativeOf<uint16_t, kLanes<C>>::unaligned*>(target) =
-        cast_bits<std::array<Halves, 2>>(at::vec::convert<T>(vector))[0];
+    store_bytes<Streams, uint16_t>(
+        target, cast_bits<std::array<Halves, 2>>(at::vec::convert<T>(vector))[0]);
   } else {
     const auto lanes = cast_bits<Native<C>>(vector);
     for (int lane = 0; lane < kLanes<C>; ++lane) target[lane] = static_cast<T>(lanes[lane]);
   }
 }
 
-// Two vectors side by side, which share the work of narrowing to 16 bits.
-template <class C, class T>
+// Two vectors side by side, which share the work of narrowing to 16 bits. To stream them, it is
+// enough that each is aligned.
+template <bool Streams = false, class C, class T>
 SOFTMAX_EXT_INLINE inline void store(T* target, Vec<C> first, Vec<C> second) {
   if constexpr (std::is_same_v<C, float> && sizeof(T) == 2) {
-    using Halves = NativeOf<uint16_t, 2 * kLanes<C>>;
-    *reinterpret_cast<typename Halves::unaligned*>(target) =
-        cast_bits<typename Halves::type>(at::vec::convert_from_float<T>(first, second));
+    const auto both = at::vec::convert_from_float<T>(first, second);
+    if constexpr (!Streams) return store_bytes<false, uint16_t>(target, both);
+    const auto [low, high] = cast_bits<std::array<Native<uint16_t, kLanes<C>>, 2>>(both);
+    store_bytes<true, uint16_t>(target, low), store_bytes<true, uint16_t>(target + kLanes<C>, high);
   } else {
-    store(target, first), store(target + kLanes<C>, second);
+    store<Streams>(target, first), store<Streams>(target + kLanes<C>, second);
   }
+}
+
+// The lanes of `a` from `first` on, and then those of `b`.
+template <class C>
+SOFTMAX_EXT_INLINE inline Vec<C> splice(Vec<C> a, Vec<C> b, int64_t first) {
+#ifdef __clang__
+  C both[2 * kLanes<C>];
+  store(both, a, b);
+  return load<C>(both + first);
+#else
+  const auto lanes = __builtin_convertvector(cast_bits<Native<C>>(lane_numbers<C>()), Bits<C>);
+  return cast_bits<Vec<C>>(__builtin_shuffle(cast_bits<Native<C>>(a), cast_bits<Native<C>>(b),
+                                             lanes + Integer<C>(first)));
+#endif
 }
 
 // Calls `body` with `data` as a pointer to the floating-point type that `dtype` names.
