@@ -19,10 +19,7 @@ struct LossStatistics {
   void reduce(const Tile& tile, Scratch<C>& scratch, Stats& stats) const {
     const auto logits = load_with_peaks(tile, input, scratch[kLogits], +stats[kPeak]);
     sum_all_but_peak(tile, logits, stats[kPeak], stats[kSum], tile.lookahead(input, 1));
-    if (!targets.are_spread()) {
-      tile.fill(stats[kMass], 0), tile.fill(stats[kGaps], 0);
-      return;
-    }
+    if (!targets.are_spread()) return;
     const auto spread = targets.spread(tile, scratch);
     tile.sum(stats[kMass], spread);
     tile.sum(stats[kGaps], [=, peaks = +stats[kPeak]](Strand strand) SOFTMAX_EXT_INLINE {
@@ -35,6 +32,11 @@ struct LossStatistics {
   }
 
   void merge(const Partials<C>& partials) const {
+    if (targets.are_spread()) merge_spread(partials);
+    merge_all_but_peak(partials);
+  }
+
+  void merge_spread(const Partials<C>& partials) const {
     const Vec<C> peak = partials.largest(kPeak);
     partials.set(kGaps, [&](int64_t chunk) {
       const Vec<C> mass = partials(chunk, kMass);
@@ -43,7 +45,6 @@ struct LossStatistics {
     });
     partials.share_sum(kMass);
     partials.share_sum(kGaps);
-    merge_all_but_peak(partials);
   }
 };
 
@@ -60,21 +61,26 @@ LossTotals find_losses(const CrossEntropy& call, const Targets<C>& targets, cons
   targets.find_points(tile, points);
   PerLine<C> logits, losses;
   targets.find_logits(tile, points, scratch, logits);
+  C* const peaks = tile.statistic_for(call.loss.peaks, stats[kPeak]);
+  C* const log_sums = tile.statistic_for(call.loss.log_sums, stats[kSum]);
+  const auto next_targets = tile.lookahead(call.loss.target, 1);
   tile.derive(losses,
-              [&](int64_t slot) {
+              [&, peaks, log_sums, sharp = Vec<C>(targets.sharp), are_spread = targets.are_spread()](int64_t slot) {
     const auto at = [slot](const C* statistic) { return load<C>(statistic + slot); };
-    const Vec<C> counted = at(points.counted), peak = at(stats[kPeak]),
+    const Vec<C> counted = points.counted(slot), peak = at(stats[kPeak]),
                  log_sum = log1p_nonnegative(at(stats[kSum]));
-    store(stats[kPeak] + slot, peak & counted);
-    store(stats[kSum] + slot, log_sum & counted);
-    const Vec<C> mass = (at(points.weight) * Vec<C>(targets.sharp)) & at(points.present);
-    const Vec<C> point = (mass * ((peak - at(logits)) + log_sum)) & (mass != Vec<C>(0));
-    return (at(stats[kGaps]) + at(stats[kMass]) * log_sum + point) & counted;
-  }, tile.lookahead(call.loss.target, 1), tile.lookahead(call.loss.peaks, 0),
-              tile.lookahead(call.loss.log_sums, 0));
+    store(peaks + slot, peak & counted);
+    store(log_sums + slot, log_sum & counted);
+    const Vec<C> mass = (at(points.weight) * sharp) & points.present(slot);
+    const Vec<C> point = if_equal(mass, Vec<C>(0), Vec<C>(0), mass * ((peak - at(logits)) + log_sum));
+    // Even with no spread mass, a line that has no distribution gives NaN.
+    const Vec<C> spread = are_spread ? at(stats[kGaps]) + at(stats[kMass]) * log_sum : Vec<C>(0) * log_sum;
+    return (spread + point) & counted;
+  }, next_targets, next_targets.second_half(), tile.lookahead(call.loss.peaks, 1),
+              tile.lookahead(call.loss.log_sums, 1));
   if (call.losses) tile.write_lines(*call.losses, losses);
-  tile.write_lines(call.loss.peaks, stats[kPeak]);
-  tile.write_lines(call.loss.log_sums, stats[kSum]);
+  tile.write_lines(call.loss.peaks, peaks);
+  tile.write_lines(call.loss.log_sums, log_sums);
   return {tile.total(losses), tile.total(points.weight)};
 }
 

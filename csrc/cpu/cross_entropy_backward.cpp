@@ -26,9 +26,9 @@ class Gradient {
       : call_(call), targets_(targets), tile_(tile) {}
 
   void write(C smoothing_mass, Scratch<C>& scratch) {
-    tile_.read_lines(call_.grad, grad_);
-    tile_.read_lines(call_.loss.peaks, peak_);
-    tile_.read_lines(call_.loss.log_sums, log_sum_);
+    grad_ = tile_.read_lines(call_.grad, buffers_[0]);
+    peak_ = tile_.read_lines(call_.loss.peaks, buffers_[1]);
+    log_sum_ = tile_.read_lines(call_.loss.log_sums, buffers_[2]);
     targets_.find_points(tile_, points_);
     if (!targets_.are_classes()) reduce(tile_, scratch, SpreadMass<Tile>{targets_}, mass_);
     find_factors(smoothing_mass);
@@ -43,8 +43,8 @@ class Gradient {
 
   void find_factors(C smoothing_mass) {
     const Loss& loss = call_.loss;
-    tile_.derive(factor_,
-                 [&, are_classes = targets_.are_classes(), sharp = Vec<C>(targets_.sharp),
+    const auto next_targets = tile_.lookahead(loss.target, 1);
+ tile_.derive(factor_, [&, are_classes = targets_.are_classes(), sharp = Vec<C>(targets_.sharp),
                   uniform = Vec<C>(targets_.uniform)](int64_t slot) {
       const auto at = [slot](const C* statistic) { return load<C>(statistic + slot); };
       const Vec<C> grad = at(grad_), log_p = at(log_sum_).neg(), weight = at(points_.weight);
@@ -55,14 +55,13 @@ class Gradient {
       store(likely_ + slot, at(peak_) | (log_p <= Vec<C>(-std::numbers::ln2_v<C>)));
       store(at_likely_ + slot, grad * (mass * exp_nonpositive<1>(log_p) + (mass - own)));
       return grad * mass * exp_nonpositive(log_p);
-    },
-                 tile_.lookahead(loss.target, 1), tile_.lookahead(loss.peaks, 1),
+    }, next_targets, next_targets.second_half(), tile_.lookahead(loss.peaks, 1),
                  tile_.lookahead(loss.log_sums, 1));
   }
 
   // The gradient at a line's class, from its logit and the gradient without its mass.
   SOFTMAX_EXT_INLINE Vec<C> at_class(int64_t slot, Vec<C> logit, Vec<C> share) const {
-    return select(logit == load<C>(likely_ + slot), load<C>(at_likely_ + slot),
+    return if_equal(logit, load<C>(likely_ + slot), load<C>(at_likely_ + slot),
                   share - load<C>(own_ + slot));
   }
 
@@ -72,7 +71,7 @@ class Gradient {
       chunk.write(call_.result, scratch[kLogits],
                   [logits, amend, this](Strand strand) SOFTMAX_EXT_INLINE {
         return [x = logits(strand), peak = Tile::get(peak_, strand),
-                factor = Tile::get(factor_, strand), live = Tile::get(points_.counted, strand),
+                factor = Tile::get(factor_, strand), live = Tile::get(points_.position, strand) != Vec<C>(Points<C>::kIgnored),
                 amend = amend(strand)](int64_t at) SOFTMAX_EXT_INLINE {
           return amend(at, x(at), exp_nonpositive(x(at) - peak) * factor) & live;
         };
@@ -83,7 +82,7 @@ class Gradient {
         return write_with([this](Strand strand) SOFTMAX_EXT_INLINE {
           return [this, slot = strand.number * Tile::lanes](int64_t at, Vec<C> logit, Vec<C> share)
                      SOFTMAX_EXT_INLINE {
-            return select(Tile::Sweep::position(at) == load<C>(points_.position + slot),
+            return if_equal(Tile::Sweep::position(at), load<C>(points_.position + slot),
                           at_class(slot, logit, share), share);
           };
         });
@@ -115,7 +114,8 @@ class Gradient {
   const CrossEntropyBackward& call_;
   const Targets<C>& targets_;
   const Tile& tile_;
-  PerLine<C> grad_, peak_, log_sum_, mass_[1];
+  const C *grad_, *peak_, *log_sum_;
+  PerLine<C> buffers_[3], mass_[1];
   PerLine<C> factor_;              // Of exp(x - peak).
   PerLine<C> own_;                 // The mass on the line's class, times its gradient.
   PerLine<C> likely_, at_likely_;  // The logit of a probability above a half, or NaN, and the

@@ -113,7 +113,7 @@ SOFTMAX_EXT_INLINE inline Vec<C> log1p_nonnegative(Vec<C> x) {
   // log(1 + f) = 2 * atanh(s), and 2 * s = f - s * f.
   const Vec<C> s = f / (Vec<C>(2) + f);
   const Vec<C> log = fmadd(s, fmadd(s * s, polynomial(s * s, kAtanhSeries<C>), Vec<C>(0) - f), f);
-  return select(x == Vec<C>(-1), Vec<C>(-kInfinity<C>),
+  return if_equal(x, Vec<C>(-1), Vec<C>(-kInfinity<C>),
                 fmadd(n, Vec<C>(std::numbers::ln2_v<C>), log));
 }
 

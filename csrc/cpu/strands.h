@@ -55,6 +55,9 @@ struct Lookahead {
   // The same memory, for a pass that takes a tile of rows as one run.
   Lookahead<C> flat() const { return {address, kLanes<C> * element_bytes, 0}; }
 
+  // For memory whose elements are twice as wide as C, the half that this one leaves out.
+  Lookahead second_half() const { return {address + sizeof(Vec<C>), strand_bytes, element_bytes, woven_bytes}; }
+
   template <int Vectors, Cache Into = kL2>
   SOFTMAX_EXT_INLINE void touch(int64_t strand, int64_t at) const {
     const uintptr_t first =

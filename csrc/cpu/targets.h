@@ -17,11 +17,15 @@ enum { kLogits, kProbabilities, kWeights, kLossBuffers };
 // The class target of each line of a tile.
 template <class C>
 struct Points {
-  PerLine<C> counted;  // A mask: the line is not ignored.
-  PerLine<C> weight;   // Of the class, or 0 if it is ignored.
-  PerLine<C> present;  // A mask: the class is among the input's.
+  static constexpr int32_t kAbsent = -1, kIgnored = -2;
 
-  PerLine<C> position;  // Negative unless present. Exact if the tile compares targets.
+  // Of the class among the input's, exact if the tile compares targets; or one of the above.
+  PerLine<C> position;
+  PerLine<C> weight;  // Of the class, or 0 if it is ignored.
+
+  // Masks, for a vector of slots.
+  SOFTMAX_EXT_INLINE Vec<C> counted(int64_t slot) const { return load<C>(position + slot) != Vec<C>(kIgnored); }
+  SOFTMAX_EXT_INLINE Vec<C> present(int64_t slot) const { return load<C>(position + slot) >= Vec<C>(0); }
 };
 
 template <class C>
@@ -61,13 +65,12 @@ class Targets {
   template <class Tile>
   void find_points(const Tile& tile, Points<C>& points) const {
     if (!are_classes()) {
-      tile.fill(points.counted, mask_of<C>(true)), tile.fill(points.weight, 1);
-      return tile.fill(points.present, 0);
+      return tile.fill(points.position, Points<C>::kAbsent), tile.fill(points.weight, 1);
     }
     classify(tile, points);
 
     if (weight_) {
-      each_target(tile, points.counted, [&](int64_t slot, int64_t, int64_t, int64_t target) {
+      each_target(tile, points, Points<C>::kAbsent, [&](int64_t slot, int64_t, int64_t, int64_t target) {
         points.weight[slot] = weight_[target];
       });
     }
@@ -80,7 +83,7 @@ class Targets {
       tile.sum(found, [logits = tile.read(loss_.input, scratch[kLogits]),
                        positions = +points.position](Strand strand) SOFTMAX_EXT_INLINE {
         return [x = logits(strand), position = Tile::get(positions, strand)](int64_t at)
-                   SOFTMAX_EXT_INLINE { return x(at) & (Tile::Sweep::position(at) == position); };
+                   SOFTMAX_EXT_INLINE { return if_equal(Tile::Sweep::position(at), position, x(at), Vec<C>(0)); };
       });
     } else {
       tile.fill(found, 0);
@@ -96,7 +99,7 @@ class Targets {
                   const Body& body) const {
     with_floats(operand.data, operand.dtype, [&](auto* data) SOFTMAX_EXT_INLINE {
       each_target(
-          tile, points.present,
+          tile, points, 0,
           [&, line_at = tile.place(operand), step = operand.step, first = loss_.first_class](
               int64_t slot, int64_t block, int64_t line, int64_t target) SOFTMAX_EXT_INLINE {
         body(slot, data + line_at(block, line) + (target - first) * step);
@@ -139,44 +142,44 @@ class Targets {
   }
 
  private:
-  // body(slot, block, line, target) for each slot that the mask `chosen` has, or for all of them.
+  // body(slot, block, line, target) for each slot.
   template <class Tile, class Body>
-  SOFTMAX_EXT_INLINE void each_target(const Tile& tile, const C* chosen, const Body& body) const {
+  SOFTMAX_EXT_INLINE void each_target(const Tile& tile, const Body& body) const {
     const auto* const targets = static_cast<const int64_t*>(loss_.target.data);
     tile.each_slot([&, target_at = tile.place(loss_.target)](int64_t slot, int64_t block,
                                                              int64_t line) SOFTMAX_EXT_INLINE {
-      if (!chosen || cast_bits<Integer<C>>(chosen[slot]))
-        body(slot, block, line, targets[target_at(block, line)]);
+      body(slot, block, line, targets[target_at(block, line)]);
     });
   }
 
-  // Checks the targets, and fills the masks and positions.
+  // The same for slots whose position is at least `lowest`.
+  template <class Tile, class Body>
+  SOFTMAX_EXT_INLINE void each_target(const Tile& tile, const Points<C>& points, C lowest, const Body& body) const {
+    each_target(tile, [&](int64_t slot, auto... others) SOFTMAX_EXT_INLINE {
+      if (points.position[slot] >= lowest) body(slot, others...);
+    });
+  }
+
+  // Checks the targets, and fills the points as if every class had a weight of 1.
   template <class Tile>
   void classify(const Tile& tile, Points<C>& points) const {
-    constexpr int32_t kAbsent = -1, kIgnored = -2;
     const int64_t ignore_index = loss_.ignore_index;
     const uint64_t first = loss_.first_class, length = tile.length;
     int32_t any_absent = 0;
     // In masks of -1 and with no branch, so that the compiler vectorises it. An absent
     // class is all ones, which is kAbsent, and an ignored one has one less.
-    each_target(tile, nullptr,
+    each_target(tile,
                 [&](int64_t slot, int64_t, int64_t, int64_t target) SOFTMAX_EXT_INLINE {
       const uint64_t element = target - first;
       const int64_t inside = (element & INT32_MAX) | -int64_t(element >= length),
                     ignored = -int64_t(target == ignore_index);
       const int32_t position = (inside | ignored) + ignored;
-      any_absent |= position == kAbsent;
+      any_absent |= position == Points<C>::kAbsent;
       points.position[slot] = position;
     });
-    tile.derive(points.counted, [&](int64_t slot) {
-      const Vec<C> position = load<C>(points.position + slot),
-                   counted = position != Vec<C>(kIgnored);
-      store(points.present + slot, position >= Vec<C>(0));
-      store(points.weight + slot, counted & Vec<C>(1));
-      return counted;
-    });
+    tile.derive(points.weight, [&](int64_t slot) { return points.counted(slot) & Vec<C>(1); });
     if (!any_absent) return;
-    each_target(tile, points.counted, [&](int64_t, int64_t, int64_t, int64_t target) {
+    each_target(tile, points, Points<C>::kAbsent, [&](int64_t, int64_t, int64_t, int64_t target) {
       if (target < 0 || target >= loss_.classes) reject(target);
     });
   }

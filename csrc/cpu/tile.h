@@ -128,14 +128,26 @@ struct Tile {
     return fold_lanes<1>(sum, Add())[0];
   }
 
-  // Copies between a statistic and an operand that has one element a line.
-  void read_lines(const Operand& operand, C* statistic) const {
-    if (const Place lines = place(operand); lines.line_stride == 0 && lines.block_stride == 0) {
-      return fill(statistic, static_cast<const C*>(operand.data)[lines.origin]);
-    }
-    pair_lines(operand, statistic, [](const C& element, C& slot) { slot = element; });
+  // An operand that has one element a line, as a statistic: where it lies, or else `buffer`.
+  C* statistic_for(const Operand& operand, C* buffer) const {
+    const Place lines = place(operand);
+    const bool fits = lines.line_stride == 1 && blocks == 1 && count % lanes == 0;
+    return fits ? static_cast<C*>(operand.data) + lines.origin : buffer;
   }
+
+  const C* read_lines(const Operand& operand, C* buffer) const {
+    C* const statistic = statistic_for(operand, buffer);
+    if (statistic != buffer) return statistic;
+    if (const Place lines = place(operand); lines.line_stride == 0 && lines.block_stride == 0) {
+      fill(buffer, static_cast<const C*>(operand.data)[lines.origin]);
+    } else {
+      pair_lines(operand, buffer, [](const C& element, C& slot) { slot = element; });
+    }
+    return buffer;
+  }
+
   void write_lines(const Operand& operand, C* statistic) const {
+    if (statistic == statistic_for(operand, nullptr)) return;
     pair_lines(operand, statistic, [](C& element, const C& slot) { element = slot; });
   }
 

@@ -20,7 +20,7 @@ inline constexpr int64_t kBandTileBytes = 8 << 10;
 
 // These bound a tile's statistics, which live on the stack. A row's are a whole vector at first,
 // unless it is taken as a band.
-inline constexpr int64_t kMaxTileLines = 1024;
+inline constexpr int64_t kMaxTileLines = 512;
 inline constexpr int64_t kMaxTileRows = 128;
 
 // Rows of fewer vectors leave so many lanes empty that transposing them is cheaper.
