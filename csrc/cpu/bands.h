@@ -106,15 +106,23 @@ Bands<C, false> end_to_end(C* data) {
   return {{data, Bands<C, false>::kEndToEnd}};
 }
 
-template <class Formula, size_t N, class C, bool Rows, size_t Inputs>
-void map_bands_of(int64_t count, int64_t length, const Bands<C, Rows> result,
-                  const std::array<Bands<C, Rows>, Inputs> inputs) {
+// One statistic for each line, as an input beside bands.
+template <class C, bool Rows>
+struct BandStatistic {
+  const C* data;
+
+  template <size_t>
+  SOFTMAX_EXT_INLINE Vec<C> read(Strand band, int64_t) const {
+    return statistic_of<Rows>(data, band);
+  }
+};
+
+template <class Formula, size_t N, class C, bool Rows, class... Inputs>
+void map_bands_of(int64_t count, int64_t length, const Bands<C, Rows> result, Inputs... inputs) {
   const BandFolds<C, Rows> folds{RowSweep<C>::fresh_lanes(length)};
   for (int64_t number = 0; number < count; ++number) {
     const Strand band{number, !Rows && number + 1 == count};
-    result.write(band, length, [&]<size_t... I>(std::index_sequence<I...>) SOFTMAX_EXT_INLINE {
-      return Formula()(folds, inputs[I].template read<N>(band, length)...);
-    }(std::make_index_sequence<Inputs>()));
+    result.write(band, length, Formula()(folds, inputs.template read<N>(band, length)...));
   }
 }
 
@@ -122,11 +130,10 @@ void map_bands_of(int64_t count, int64_t length, const Bands<C, Rows> result,
 // has at most `Most` vectors.
 template <class Formula, size_t Most, class C, bool Rows, class... Inputs>
 void map_bands(int64_t count, int64_t length, Bands<C, Rows> result, Inputs... inputs) {
-  constexpr size_t arity = sizeof...(Inputs);
   static constexpr auto loops = []<size_t... I>(std::index_sequence<I...>) {
-    return std::array{&map_bands_of<Formula, I + 1, C, Rows, arity>...};
+    return std::array{&map_bands_of<Formula, I + 1, C, Rows, Inputs...>...};
   }(std::make_index_sequence<Most>());
-  loops[(length - 1) / (Rows ? kLanes<C> : 1)](count, length, result, {inputs...});
+  loops[(length - 1) / (Rows ? kLanes<C> : 1)](count, length, result, inputs...);
 }
 
 }  // namespace softmax_ext::cpu::CPU_CAPABILITY

@@ -65,18 +65,22 @@ LossTotals find_losses(const CrossEntropy& call, const Targets<C>& targets, cons
   C* const log_sums = tile.statistic_for(call.loss.log_sums, stats[kSum]);
   const auto next_targets = tile.lookahead(call.loss.target, 1);
   tile.derive(losses,
-              [&, peaks, log_sums, sharp = Vec<C>(targets.sharp), are_spread = targets.are_spread()](int64_t slot) {
+              [&, peaks, log_sums, sharp = Vec<C>(targets.sharp),
+               are_spread = targets.are_spread()](int64_t slot) {
     const auto at = [slot](const C* statistic) { return load<C>(statistic + slot); };
     const Vec<C> counted = points.counted(slot), peak = at(stats[kPeak]),
                  log_sum = log1p_nonnegative(at(stats[kSum]));
     store(peaks + slot, peak & counted);
     store(log_sums + slot, log_sum & counted);
     const Vec<C> mass = (at(points.weight) * sharp) & points.present(slot);
-    const Vec<C> point = if_equal(mass, Vec<C>(0), Vec<C>(0), mass * ((peak - at(logits)) + log_sum));
+    const Vec<C> point =
+        if_equal(mass, Vec<C>(0), Vec<C>(0), mass * ((peak - at(logits)) + log_sum));
     // Even with no spread mass, a line that has no distribution gives NaN.
-    const Vec<C> spread = are_spread ? at(stats[kGaps]) + at(stats[kMass]) * log_sum : Vec<C>(0) * log_sum;
+    const Vec<C> spread =
+        are_spread ? at(stats[kGaps]) + at(stats[kMass]) * log_sum : Vec<C>(0) * log_sum;
     return (spread + point) & counted;
-  }, next_targets, next_targets.second_half(), tile.lookahead(call.loss.peaks, 1),
+  },
+              next_targets, next_targets.second_half(), tile.lookahead(call.loss.peaks, 1),
               tile.lookahead(call.loss.log_sums, 1));
   if (call.losses) tile.write_lines(*call.losses, losses);
   tile.write_lines(call.loss.peaks, peaks);

@@ -44,7 +44,8 @@ class Gradient {
   void find_factors(C smoothing_mass) {
     const Loss& loss = call_.loss;
     const auto next_targets = tile_.lookahead(loss.target, 1);
- tile_.derive(factor_, [&, are_classes = targets_.are_classes(), sharp = Vec<C>(targets_.sharp),
+    tile_.derive(factor_,
+                 [&, are_classes = targets_.are_classes(), sharp = Vec<C>(targets_.sharp),
                   uniform = Vec<C>(targets_.uniform)](int64_t slot) {
       const auto at = [slot](const C* statistic) { return load<C>(statistic + slot); };
       const Vec<C> grad = at(grad_), log_p = at(log_sum_).neg(), weight = at(points_.weight);
@@ -55,14 +56,15 @@ class Gradient {
       store(likely_ + slot, at(peak_) | (log_p <= Vec<C>(-std::numbers::ln2_v<C>)));
       store(at_likely_ + slot, grad * (mass * exp_nonpositive<1>(log_p) + (mass - own)));
       return grad * mass * exp_nonpositive(log_p);
-    }, next_targets, next_targets.second_half(), tile_.lookahead(loss.peaks, 1),
+    },
+                 next_targets, next_targets.second_half(), tile_.lookahead(loss.peaks, 1),
                  tile_.lookahead(loss.log_sums, 1));
   }
 
   // The gradient at a line's class, from its logit and the gradient without its mass.
   SOFTMAX_EXT_INLINE Vec<C> at_class(int64_t slot, Vec<C> logit, Vec<C> share) const {
     return if_equal(logit, load<C>(likely_ + slot), load<C>(at_likely_ + slot),
-                  share - load<C>(own_ + slot));
+                    share - load<C>(own_ + slot));
   }
 
   void write_chunk(const Tile& chunk, Scratch<C>& scratch) const {
@@ -71,7 +73,8 @@ class Gradient {
       chunk.write(call_.result, scratch[kLogits],
                   [logits, amend, this](Strand strand) SOFTMAX_EXT_INLINE {
         return [x = logits(strand), peak = Tile::get(peak_, strand),
-                factor = Tile::get(factor_, strand), live = Tile::get(points_.position, strand) != Vec<C>(Points<C>::kIgnored),
+                factor = Tile::get(factor_, strand),
+                live = Tile::get(points_.position, strand) != Vec<C>(Points<C>::kIgnored),
                 amend = amend(strand)](int64_t at) SOFTMAX_EXT_INLINE {
           return amend(at, x(at), exp_nonpositive(x(at) - peak) * factor) & live;
         };
@@ -83,7 +86,7 @@ class Gradient {
           return [this, slot = strand.number * Tile::lanes](int64_t at, Vec<C> logit, Vec<C> share)
                      SOFTMAX_EXT_INLINE {
             return if_equal(Tile::Sweep::position(at), load<C>(points_.position + slot),
-                          at_class(slot, logit, share), share);
+                            at_class(slot, logit, share), share);
           };
         });
       }

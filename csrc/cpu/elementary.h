@@ -114,7 +114,7 @@ SOFTMAX_EXT_INLINE inline Vec<C> log1p_nonnegative(Vec<C> x) {
   const Vec<C> s = f / (Vec<C>(2) + f);
   const Vec<C> log = fmadd(s, fmadd(s * s, polynomial(s * s, kAtanhSeries<C>), Vec<C>(0) - f), f);
   return if_equal(x, Vec<C>(-1), Vec<C>(-kInfinity<C>),
-                fmadd(n, Vec<C>(std::numbers::ln2_v<C>), log));
+                  fmadd(n, Vec<C>(std::numbers::ln2_v<C>), log));
 }
 
 }  // namespace softmax_ext::cpu::CPU_CAPABILITY

@@ -186,6 +186,14 @@ struct Rests {
   }
 };
 
+struct LogShares {
+  template <class C, size_t N>
+  SOFTMAX_EXT_INLINE Band<C, N> operator()(const auto&, const Band<C, N>& gaps,
+                                           Vec<C> log_sum) const {
+    return tabulate<N>([&](size_t i) SOFTMAX_EXT_INLINE { return gaps[i] - log_sum; });
+  }
+};
+
 template <class Tile, class C>
 void normalise_bands(const Softmax& call, const Tile& tile, Scratch<C>& scratch) {
   C *const gaps = scratch[kValues], *const terms = scratch[call.log ? kTerms : kValues];
@@ -207,10 +215,11 @@ void normalise_bands(const Softmax& call, const Tile& tile, Scratch<C>& scratch)
     exponentiate_all(tile.sweep(), tile.pitch(), next, output);
   }
   if (!call.log) return bands.template write<Shares>(call.output, gaps, bands.in(terms));
-  typename LogProbabilities<Tile>::Stats stats;
-  tile.fill(stats[kPeak], 0);  // The gaps have had it subtracted.
-  bands.template map<Rests>({{stats[kSum]}}, bands.in(terms));
-  LogProbabilities<Tile>{call}.finish(tile, scratch, tile.in(gaps), stats);
+  PerLine<C> sums;
+  bands.template map<Rests>({{sums}}, bands.in(terms));
+  tile.derive(sums, [&](int64_t slot) { return log1p_nonnegative(load<C>(sums + slot)); });
+  bands.template write<LogShares>(call.output, gaps, bands.in(gaps),
+                                  BandStatistic<C, Tile::kRows>{sums});
 }
 
 // Plain rows, as stages of the pipeline. Exponentials wait for their sum in a ring of rows.
@@ -268,8 +277,9 @@ void run_in(const Softmax& call) {
     return normalise_rows<C>(call);
   const bool keeps_terms = call.log && is_band<C, true>(call.shape.length);
   const int64_t buffers = is_plain ? 1 + keeps_terms : kBufferCount;
-  const Tiling tiling = choose_tiling<C>(call.shape, call.input,
-                                         {.buffers = buffers, .only_bands = is_plain && !call.log});
+  const bool only_bands = is_plain && (!call.log || call.shape.length >= kMinLogRowLength);
+  const Tiling tiling =
+      choose_tiling<C>(call.shape, call.input, {.buffers = buffers, .only_bands = only_bands});
   traverse<C>(call.shape, tiling, [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
     if (is_plain && Banded<Tile>::suits(tile)) return normalise_bands(call, tile, scratch);
     if (call.log) return normalise(tile, scratch, LogProbabilities<Tile>{call});

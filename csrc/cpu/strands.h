@@ -38,6 +38,12 @@ struct Strands {
   }
 };
 
+// A statistic, which has one number for each line, in the lanes of a strand's lines.
+template <bool Rows, class C>
+SOFTMAX_EXT_INLINE inline Vec<C> statistic_of(const C* statistic, Strand strand) {
+  return Rows ? Vec<C>(statistic[strand.number]) : load<C>(statistic + strand.number * kLanes<C>);
+}
+
 enum Cache { kL2 = 2, kL1 = 3 };  // As __builtin_prefetch names them.
 
 // Memory that a later pass will need. A pass prefetches as much of it as it computes, by default
@@ -56,7 +62,9 @@ struct Lookahead {
   Lookahead<C> flat() const { return {address, kLanes<C> * element_bytes, 0}; }
 
   // For memory whose elements are twice as wide as C, the half that this one leaves out.
-  Lookahead second_half() const { return {address + sizeof(Vec<C>), strand_bytes, element_bytes, woven_bytes}; }
+  Lookahead second_half() const {
+    return {address + sizeof(Vec<C>), strand_bytes, element_bytes, woven_bytes};
+  }
 
   template <int Vectors, Cache Into = kL2>
   SOFTMAX_EXT_INLINE void touch(int64_t strand, int64_t at) const {

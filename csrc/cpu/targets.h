@@ -24,8 +24,12 @@ struct Points {
   PerLine<C> weight;  // Of the class, or 0 if it is ignored.
 
   // Masks, for a vector of slots.
-  SOFTMAX_EXT_INLINE Vec<C> counted(int64_t slot) const { return load<C>(position + slot) != Vec<C>(kIgnored); }
-  SOFTMAX_EXT_INLINE Vec<C> present(int64_t slot) const { return load<C>(position + slot) >= Vec<C>(0); }
+  SOFTMAX_EXT_INLINE Vec<C> counted(int64_t slot) const {
+    return load<C>(position + slot) != Vec<C>(kIgnored);
+  }
+  SOFTMAX_EXT_INLINE Vec<C> present(int64_t slot) const {
+    return load<C>(position + slot) >= Vec<C>(0);
+  }
 };
 
 template <class C>
@@ -70,7 +74,8 @@ class Targets {
     classify(tile, points);
 
     if (weight_) {
-      each_target(tile, points, Points<C>::kAbsent, [&](int64_t slot, int64_t, int64_t, int64_t target) {
+      each_target(tile, points, Points<C>::kAbsent,
+                  [&](int64_t slot, int64_t, int64_t, int64_t target) {
         points.weight[slot] = weight_[target];
       });
     }
@@ -83,7 +88,9 @@ class Targets {
       tile.sum(found, [logits = tile.read(loss_.input, scratch[kLogits]),
                        positions = +points.position](Strand strand) SOFTMAX_EXT_INLINE {
         return [x = logits(strand), position = Tile::get(positions, strand)](int64_t at)
-                   SOFTMAX_EXT_INLINE { return if_equal(Tile::Sweep::position(at), position, x(at), Vec<C>(0)); };
+                   SOFTMAX_EXT_INLINE {
+          return if_equal(Tile::Sweep::position(at), position, x(at), Vec<C>(0));
+        };
       });
     } else {
       tile.fill(found, 0);
@@ -146,15 +153,15 @@ class Targets {
   template <class Tile, class Body>
   SOFTMAX_EXT_INLINE void each_target(const Tile& tile, const Body& body) const {
     const auto* const targets = static_cast<const int64_t*>(loss_.target.data);
-    tile.each_slot([&, target_at = tile.place(loss_.target)](int64_t slot, int64_t block,
-                                                             int64_t line) SOFTMAX_EXT_INLINE {
-      body(slot, block, line, targets[target_at(block, line)]);
-    });
+    tile.each_slot(
+        [&, target_at = tile.place(loss_.target)](int64_t slot, int64_t block, int64_t line)
+            SOFTMAX_EXT_INLINE { body(slot, block, line, targets[target_at(block, line)]); });
   }
 
   // The same for slots whose position is at least `lowest`.
   template <class Tile, class Body>
-  SOFTMAX_EXT_INLINE void each_target(const Tile& tile, const Points<C>& points, C lowest, const Body& body) const {
+  SOFTMAX_EXT_INLINE void each_target(const Tile& tile, const Points<C>& points, C lowest,
+                                      const Body& body) const {
     each_target(tile, [&](int64_t slot, auto... others) SOFTMAX_EXT_INLINE {
       if (points.position[slot] >= lowest) body(slot, others...);
     });
@@ -168,8 +175,7 @@ class Targets {
     int32_t any_absent = 0;
     // In masks of -1 and with no branch, so that the compiler vectorises it. An absent
     // class is all ones, which is kAbsent, and an ignored one has one less.
-    each_target(tile,
-                [&](int64_t slot, int64_t, int64_t, int64_t target) SOFTMAX_EXT_INLINE {
+    each_target(tile, [&](int64_t slot, int64_t, int64_t, int64_t target) SOFTMAX_EXT_INLINE {
       const uint64_t element = target - first;
       const int64_t inside = (element & INT32_MAX) | -int64_t(element >= length),
                     ignored = -int64_t(target == ignore_index);

@@ -152,7 +152,7 @@ struct Tile {
   }
 
   SOFTMAX_EXT_INLINE static Vec<C> get(const C* statistic, Strand strand) {
-    return Rows ? Vec<C>(statistic[strand.number]) : load<C>(statistic + strand.number * lanes);
+    return statistic_of<Rows>(statistic, strand);
   }
 
   // Sums formula(strand)(at) over each line.

@@ -26,6 +26,11 @@ Split choose_chunks(const Shape& shape, bool rows, Work work, int64_t lanes,
   return Split(shape.length, bytes / element_bytes, kUnroll * lanes);
 }
 
+int64_t choose_run_bytes(int64_t length, Work work) {
+  if (work.is_light) return kLightColumnRunBytes;
+  return length * kColumnRunBytes > 2 * kTileBytes ? kLongColumnRunBytes : kColumnRunBytes;
+}
+
 int64_t choose_line_dim(const Shape& shape, const Operand& source, bool rows, int64_t lanes) {
   const Dims& sizes = shape.sizes;
   if (rows && shape.inner == 1 && source.step > 1) {
@@ -92,8 +97,7 @@ Tiling choose_tiling(const Shape& shape, const Operand& source, Work work) {
   const int64_t fitting = std::min(bytes / element_bytes / length, limit);
   int64_t most = fitting;
   if (strided) {
-    const int64_t run =
-        work.is_light ? kLightColumnRunBytes / element_bytes : kColumnRunVectors * lanes;
+    const int64_t run = choose_run_bytes(length, work) / element_bytes;
     most = std::max(most, rows || inner == 1 ? std::max(inner + granule - 1, cache_line) : run);
     // Narrower tiles are slower, but less so than idle threads.
     if (const int64_t threads = thread_count(); others < threads && tiling.chunks.parts() == 1) {

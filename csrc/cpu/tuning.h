@@ -26,8 +26,12 @@ inline constexpr int64_t kMaxTileRows = 128;
 // Rows of fewer vectors leave so many lanes empty that transposing them is cheaper.
 inline constexpr int64_t kMinRowVectors = 2;
 
-// Strands up to both of these sizes are taken whole, as bands. Each size adds to the time of the
-// build.
+// Plain rows are bands from one vector on. Log-softmax folds each three times, so it needs this
+// many elements too.
+inline constexpr int64_t kMinLogRowLength = 16;
+
+// Strands of so few vectors, and rows of so few bytes as well, are taken whole, as bands. Each size
+// adds to the time of the build.
 inline constexpr int64_t kMaxBandVectors = 16;
 inline constexpr int64_t kMaxBandBytes = 512;
 // Where at::vec only emulates vectors, more would take minutes to compile.
@@ -42,9 +46,10 @@ inline constexpr int64_t kLinesPerEmptyLane = 4;
 // Columns too few for a vector stay columns up to this length, with a small matrix in each lane.
 inline constexpr int64_t kMaxMatrixLength = 32;
 
-// Columns are read in runs long enough for the hardware to stream. With no exponentials to keep in
-// cache, the runs can be a whole page.
-inline constexpr int64_t kColumnRunVectors = 16;
+// Columns are read in runs long enough for the hardware to stream, and longer once the tile would
+// overflow the L1 cache anyway. With no exponentials to keep in cache, runs can be a whole page.
+inline constexpr int64_t kColumnRunBytes = 512;
+inline constexpr int64_t kLongColumnRunBytes = 1024;
 inline constexpr int64_t kLightColumnRunBytes = 4096;
 
 // Staging several blocks of lines together pays once this many fit in a tile.

@@ -49,10 +49,11 @@ SOFTMAX_EXT_INLINE inline To cast_bits(const From& from) {
 // A mask is a vector whose lanes have every bit set or none, as comparisons give.
 template <class C>
 SOFTMAX_EXT_INLINE inline Vec<C> select(Vec<C> mask, Vec<C> chosen, Vec<C> otherwise) {
-  #ifdef CPU_CAPABILITY_AVX512
+#ifdef CPU_CAPABILITY_AVX512
   // One instruction, where blendv first makes a mask register.
   const auto bits = cast_bits<Bits<C>>(mask);
-  return cast_bits<Vec<C>>((bits & cast_bits<Bits<C>>(chosen)) | (~bits & cast_bits<Bits<C>>(otherwise)));
+  return cast_bits<Vec<C>>((bits & cast_bits<Bits<C>>(chosen)) |
+                           (~bits & cast_bits<Bits<C>>(otherwise)));
 #else
   return Vec<C>::blendv(otherwise, chosen, mask);
 #endif
@@ -63,7 +64,8 @@ template <class C>
 SOFTMAX_EXT_INLINE inline Vec<C> if_equal(Vec<C> a, Vec<C> b, Vec<C> chosen, Vec<C> otherwise) {
 #ifdef CPU_CAPABILITY_AVX512
   using V = Native<C>;
-  return cast_bits<Vec<C>>(cast_bits<V>(a) == cast_bits<V>(b) ? cast_bits<V>(chosen) : cast_bits<V>(otherwise));
+  return cast_bits<Vec<C>>(cast_bits<V>(a) == cast_bits<V>(b) ? cast_bits<V>(chosen)
+                                                              : cast_bits<V>(otherwise));
 #else
   return select(a == b, chosen, otherwise);
 #endif
