@@ -133,8 +133,10 @@ def softmax_seconds(candidate: Candidate) -> float:
             else:
                 yield from outermost(event.cpu_children)
 
-    with candidate.context(), torch.profiler.profile() as profile:
-        candidate.call()
+    with candidate.context():
+        candidate.call()  # so that the profiled step inherits its own heap, as in a loop
+        with torch.profiler.profile() as profile:
+            candidate.call()
     roots = [event for event in profile.events() or [] if event.cpu_parent is None]
     return sum(event.cpu_time_total for event in outermost(roots)) / 1e6
 

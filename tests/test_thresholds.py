@@ -5,12 +5,22 @@ as all four. The GPU's thresholds are tested under gpu/.
 """
 
 import re
+from itertools import product
 
 import pytest
 import torch
 
 import torch_softmax_ext as ext
-from tests.support import ROOT, class_targets, restrided, verify_loss, verify_softmax
+from tests.support import (
+    ROOT,
+    assert_identical,
+    class_targets,
+    each_dtype,
+    restrided,
+    value_and_gradient,
+    verify_loss,
+    verify_softmax,
+)
 from torch_softmax_ext import _C
 
 TUNING = (ROOT / "csrc" / "cpu" / "tuning.h").read_text()
@@ -58,6 +68,33 @@ def test_sizes_around_a_threshold_are_accurate(name, dtype):
             for shape in [(3, size), (1, size, 17), (1, size, 2), (2, 3, size), (size, 2)]:
                 verify_every_op(torch.randn(shape, dtype=dtype) * 3)
             verify_every_op(restrided(torch.randn(5, size, dtype=dtype), (1, 0)))
+
+
+@each_dtype
+@pytest.mark.parametrize("length", [131, 1029])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_streamed_rows_have_the_bits_of_others(function, set_threads, threads, dtype, length):
+    set_threads(threads)
+    rows = threads * CONSTANTS["kStreamedBytes"] // (length * dtype.itemsize) + 7
+    input, grad = torch.randn(2, rows, length).to(dtype)
+    halves = [
+        value_and_gradient(function, *half)
+        for half in zip(input.chunk(2), grad.chunk(2), strict=True)
+    ]
+    expected = [torch.cat(parts) for parts in zip(*halves, strict=True)]
+    assert_identical(value_and_gradient(function, input, grad), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_the_pipeline_fills_and_empties_for_any_number_of_rows(function, dtype):
+    for rows, length in product(range(1, 4 * CONSTANTS["kShortRowLag"] + 3), [65, 137, 593]):
+        verify_softmax(function, torch.randn(rows, length, dtype=dtype) * 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_small_matrices_are_accurate_for_every_number_of_columns(dtype):
+    for columns, length in product(range(2, 17), [2, 7, CONSTANTS["kMaxMatrixLength"]]):
+        verify_every_op(torch.randn(79, length, columns, dtype=dtype) * 3)
 
 
 @pytest.mark.parametrize("keys", [23, 24, 25, 63, 64, 65, 200])

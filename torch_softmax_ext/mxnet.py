@@ -35,14 +35,14 @@ def _divisor(index: Tensor, rule: _Rule, dtype: torch.dtype) -> int | Tensor:
     return max(math.prod(index.shape[2:]), 1) if rule.multi_output else 1
 
 
-def _index_gradient(p: Tensor, label: Tensor, rule: _Rule) -> Tensor:
+def _index_gradient(p: Tensor, label: Tensor, rule: _Rule, overwrite: bool) -> Tensor:
     """``grad_scale * (p - target) / divisor``."""
     dim, index = rule.dim, _without_ignored(label, rule)
     # gather is also the range check. Subtracting 1 first keeps the digits of a p near 1.
     at_label = p.gather(dim, index) - 1
     if alpha := rule.smooth_alpha:
         p, at_label = p - alpha / max(p.shape[dim] - 1, 1), at_label + alpha
-    gradient = p.scatter(dim, index, at_label)
+    gradient = (p.scatter_ if overwrite else p.scatter)(dim, index, at_label)
     factor = rule.grad_scale / _divisor(label, rule, p.dtype)
     if isinstance(factor, Tensor) or factor != 1:
         gradient.mul_(factor)
@@ -73,7 +73,8 @@ class _SoftmaxOutput(torch.autograd.Function):
         if label.is_floating_point():
             gradient = (p - label).mul_(rule.grad_scale)
         else:
-            gradient = _index_gradient(p, label, rule)
+            traced = torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
+            gradient = _index_gradient(p, label, rule, overwrite=p is not saved and not traced)
         return gradient * head if rule.out_grad else gradient, None, None
 
 

@@ -11,10 +11,7 @@ namespace softmax_ext::cpu::CPU_CAPABILITY {
 // rows.
 template <class C, bool Rows>
 inline constexpr int64_t kLargestBand =
-    std::min<int64_t>({kMaxBandVectors,
-#if defined(CPU_CAPABILITY_DEFAULT) && defined(__x86_64__)
-                       kMaxEmulatedBandVectors,
-#endif
+    std::min<int64_t>({kIsEmulated ? kMaxEmulatedBandVectors : kMaxBandVectors,
                        Rows ? kMaxBandBytes / int64_t(sizeof(Vec<C>)) : kLanes<C> - 1});
 
 // Whether a strand of this length makes a band.

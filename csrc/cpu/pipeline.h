@@ -1,12 +1,12 @@
-// The inner loop for plain rows, in which three of them advance together: a later row is scanned
-// for its peak, one is summed, and an earlier one is written. So loads, arithmetic and stores
-// overlap, and nothing waits for a row's lanes to be folded.
+// The inner loop for plain rows, in which three advance together: a later row is scanned for its
+// peak, one is summed, and an earlier one is written. So loads, arithmetic and stores overlap, and
+// nothing waits for a row's lanes to be folded.
 //
-// The stages are a class with these members, where f(at) gives a row's vector at an element:
-//   logits(row)                 f, whose peak is wanted; not every kernel has one
-//   terms(row, peak)            f, which is summed, and may give a Pair
-//   keep(row)                   takes (at, term)
-//   statistic(sum)              what result() needs of the sum
+// A kernel's stages are a class with these members, where f(at) is a row's vector at an element:
+//   logits(row)                   f, whose peak is wanted. Without it there is no first stage
+//   terms(row, peak)              f, which is summed, and may be a Pair
+//   keep(row)                     takes (at, term)
+//   statistic(sum)                what result() needs of the sum
 //   result(row, peak, statistic)  f, which is written
 #pragma once
 
@@ -33,28 +33,22 @@ struct RowsOf {
   }
 };
 
-// The rows between one stage and the next.
-template <class C>
-int64_t pipeline_lag(int64_t length) {
-  return length <= kShortRowVectors * kLanes<C> ? kMaxLag : 1;
-}
-
-// The first stage prefetches `ahead`.
-template <bool Short, class C, class T, class Stages>
-__attribute__((noinline)) void pipeline(const Stages stages, const int64_t count,
-                                        const int64_t length, const RowsOf<C, T> result,
-                                        const bool streams, const auto... ahead) {
+// Everything comes by value, so that stores cannot alias it.
+template <bool Short, class C, class T, class Stages, class... Lookaheads>
+__attribute__((noinline)) void flow(const int64_t count, const int64_t length,
+                                    const RowsOf<C, T> result, const bool streams,
+                                    const Stages stages, const Lookaheads... ahead) {
   using Sum = decltype(stages.terms(0, Vec<C>())(0));
   constexpr bool has_peaks = requires { stages.logits(0); };
-  constexpr int64_t lanes = kLanes<C>, step = kUnroll * lanes, ring = 4 * kMaxLag;
-  const int64_t lag = Short ? kMaxLag : 1, last = length - lanes;
+  constexpr int64_t lanes = kLanes<C>, step = kUnroll * lanes, ring = 4 * kShortRowLag;
+  const int64_t lag = Short ? kShortRowLag : 1, last = length - lanes;
   const int64_t steps_end = lanes + (last - 1) / step * step;
   const Vec<C> fresh = RowSweep<C>::fresh_lanes(length);
-  Vec<C> peaks[ring], statistics[ring];
+  Vec<C> peaks[ring], statistics[ring];  // Of the rows under way.
   Outlet<C, T> outlet(result.data, result.pitch, count, length, streams);
   const auto lines_to_write = streams ? Lookahead<C>::none(peaks) : result.lookahead();
 
-  const auto advance = [&](int64_t row, auto scans, auto sums, auto writes) SOFTMAX_EXT_INLINE {
+  const auto advance = [&]<bool scans, bool sums, bool writes>(int64_t row) SOFTMAX_EXT_INLINE {
     const int64_t later = row + lag, earlier = row - lag;
     const auto term = stages.terms(row, peaks[row & (ring - 1)]);
     const auto keep = stages.keep(row);
@@ -62,21 +56,24 @@ __attribute__((noinline)) void pipeline(const Stages stages, const int64_t count
         stages.result(earlier, peaks[earlier & (ring - 1)], statistics[earlier & (ring - 1)]);
     Vec<C> peak(-kInfinity<C>);
     const auto lead = [&]<int N>(int64_t at) SOFTMAX_EXT_INLINE {
-      if (has_peaks ? bool(scans) : bool(sums))
-        (ahead.template touch<N, kL1>(has_peaks ? later : row, at), ...);
-      if constexpr (has_peaks) {
-        if (scans)
-          peak =
-              Larger()(peak, unrolled<N, lanes>(at, stages.logits(later), kDiscard({}), Larger()));
+      if constexpr (has_peaks && scans) {
+        (ahead.template touch<N, kL1>(later, at), ...);
+        const Vec<C> largest = unrolled<N, lanes>(at, stages.logits(later), kDiscard({}), Larger());
+        peak = Larger()(peak, largest);
+      } else if constexpr (!has_peaks && sums) {
+        (ahead.template touch<N, kL1>(row, at), ...);
       }
     };
     const auto visit = [&]<int N>(int64_t at, Sum& sum) SOFTMAX_EXT_INLINE {
       lead.template operator()<N>(at);
-      if (writes)
-        lines_to_write.template touch<N, kL1>(earlier, at), outlet.template put<N>(at, make);
+      if (writes) {
+        lines_to_write.template touch<N, kL1>(earlier, at);
+        outlet.template put<N>(at, make);
+      }
       if (sums) sum = sum + unrolled<N, lanes>(at, term, keep, Add());
     };
 
+    // The first vector and the last, which overlaps the one before, and then those between.
     Sum sum{};
     lead.template operator()<1>(0), lead.template operator()<1>(last);
     if (writes) outlet.begin(make);
@@ -110,15 +107,33 @@ __attribute__((noinline)) void pipeline(const Stages stages, const int64_t count
   };
 
   // While the pipeline fills and empties, its stages go one by one.
-  constexpr std::true_type on;
-  constexpr std::false_type off;
   for (int64_t row = -lag; row < count + lag; ++row) {
-    for (; row >= lag && row + lag < count; ++row) advance(row, on, on, on);
-    if (has_peaks && row + lag < count) advance(row, on, off, off);
-    if (row >= 0 && row < count) advance(row, off, on, off);
-    if (row >= lag) advance(row, off, off, on);
+    for (; row >= lag && row + lag < count; ++row)
+      advance.template operator()<true, true, true>(row);
+    if (has_peaks && row + lag < count) advance.template operator()<true, false, false>(row);
+    if (row >= 0 && row < count) advance.template operator()<false, true, false>(row);
+    if (row >= lag) advance.template operator()<false, false, true>(row);
   }
   if (streams) finish_streaming();
 }
+
+// Some rows, each longer than a vector, and where their results go.
+template <class C, class T>
+struct Pipeline {
+  int64_t count, length;
+  RowsOf<C, T> result;
+  bool streams;
+
+  // The rows from one stage to the next.
+  int64_t lag() const {
+    return !kIsEmulated && length <= kShortRowVectors * kLanes<C> ? kShortRowLag : 1;
+  }
+
+  // The first stage prefetches `ahead`.
+  void run(const auto& stages, const auto&... ahead) const {
+    lag() > 1 ? flow</*Short=*/!kIsEmulated>(count, length, result, streams, stages, ahead...)
+              : flow<false>(count, length, result, streams, stages, ahead...);
+  }
+};
 
 }  // namespace softmax_ext::cpu::CPU_CAPABILITY

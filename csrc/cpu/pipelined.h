@@ -9,53 +9,58 @@
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
 
-// Rows up to `shorter` bytes are better taken as bands, if they can be.
+// Rows of up to `banded_bytes` are left to bands, where there are bands of their size.
 template <class C>
-bool suits_pipeline(const Shape& shape, int64_t shorter = kMaxBandBytes) {
+bool suits_pipeline(const Shape& shape, int64_t banded_bytes = kMaxBandBytes) {
   const int64_t bytes = shape.length * sizeof(C);
-  return shape.inner == 1 && (bytes > shorter || !is_band<C, true>(shape.length)) &&
-         bytes <= kMaxPipelinedBytes;
+  const bool is_banded = bytes <= banded_bytes && is_band<C, true>(shape.length);
+  return shape.inner == 1 && !is_banded && bytes <= kMaxPipelinedBytes;
 }
 
-// Calls body(run, tile, rows of each input) for tiles that cover the shape. run(stages, ahead...)
-// then writes the tile's part of `result`.
+// Whether to write around the cache: each thread writes much, and in long runs.
+inline bool should_stream(const Shape& shape, const Tiling& tiling, const Operand& result) {
+  const int64_t row_bytes = shape.length * c10::elementSize(result.dtype);
+  return kCanStream && tiling.lines.size(0) * row_bytes >= kStreamedRunBytes &&
+         result.strides[tiling.line_dim] == shape.length &&
+         c10::multiply_integers(shape.sizes) * row_bytes >= kStreamedBytes * thread_count();
+}
+
+// Calls body(pipeline, the rows of each input) for tiles that cover the shape. Rows that all have
+// one dtype and no gaps are used where they lie, and others are staged.
 template <class C, class... Inputs>
-void run_pipelined(const Shape& shape, const Operand& result, const auto& body,
+void each_pipeline(const Shape& shape, const Operand& result, const auto& body,
                    const Inputs&... inputs) {
-  const bool direct =
-      result.step == 1 && ((inputs.step == 1 && inputs.dtype == result.dtype) && ...);
-  const Tiling tiling = choose_tiling<C>(
-      shape, std::get<0>(std::tie(inputs...)),
-      {.buffers = direct ? 0 : int64_t(sizeof...(Inputs)) + 1, .whole_rows = true});
-  const int64_t bytes =
-      c10::multiply_integers(shape.sizes) * shape.length * c10::elementSize(result.dtype);
-  const bool streams = bytes >= kStreamedBytes && bytes >= kStreamedBytes * thread_count() &&
-                       result.strides[tiling.line_dim] == shape.length;
-  each_tile<C, true>(shape, tiling, [&](const Tile<C, true>& tile, Scratch<C>& scratch) {
-    const auto run_on = [&](auto written, bool streams, auto... read) {
-      body([&](const auto& stages, auto... ahead) {
-        tile.tiling.is_short
-            ? pipeline<true>(stages, tile.count, tile.length, written, streams, ahead...)
-            : pipeline<false>(stages, tile.count, tile.length, written, streams, ahead...);
-      }, tile, read...);
-    };
-    if (direct) {
-      return with_floats(result.data, result.dtype, [&]<class T>(T*) {
-        if constexpr (std::is_same_v<T, double> == std::is_same_v<C, double>) {
-          const auto rows_of = [&](const Operand& operand) {
-            const auto lines = tile.place(operand);
-            return RowsOf<C, T>{static_cast<T*>(operand.data) + lines.origin, lines.line_stride};
-          };
-          run_on(rows_of(result), streams, rows_of(inputs)...);
-        }
-      });
-    }
-    const auto rows_of = [](Strands<C, true> rows) { return RowsOf<C, C>{rows.data, rows.pitch}; };
-    tile.write_through(result, scratch[sizeof...(Inputs)], [&](Strands<C, true> written) {
-      [&]<size_t... I>(std::index_sequence<I...>) {
-        run_on(rows_of(written), false, rows_of(tile.read(inputs, scratch[I]))...);
-      }(std::index_sequence_for<Inputs...>());
+  constexpr int64_t arity = sizeof...(Inputs);
+  const std::array<const Operand*, arity> operands{&inputs...};
+  const bool direct = (!kIsEmulated || c10::elementSize(result.dtype) == sizeof(C)) &&
+                      result.step == 1 &&
+                      ((inputs.step == 1 && inputs.dtype == result.dtype) && ...);
+  const Tiling tiling = choose_tiling<C>(shape, *operands[0],
+                                         {.buffers = direct ? 0 : arity + 1, .whole_rows = true});
+  const bool streams = should_stream(shape, tiling, result);
+
+  const auto in_place = [&](const Tile<C, true>& tile) {
+    with_floats(result.data, result.dtype, [&]<class T>(T*) {
+      if constexpr (std::is_same_v<T, C> || (sizeof(T) == 2 && sizeof(C) == 4 && !kIsEmulated)) {
+        const auto rows_of = [&](const Operand& operand) {
+          const auto lines = tile.place(operand);
+          return RowsOf<C, T>{static_cast<T*>(operand.data) + lines.origin, lines.line_stride};
+        };
+        body(Pipeline<C, T>{tile.count, tile.length, rows_of(result), streams}, rows_of(inputs)...);
+      }
     });
+  };
+  const auto staged = [&](const Tile<C, true>& tile, Scratch<C>& scratch) {
+    const auto rows_of = [](Strands<C, true> rows) { return RowsOf<C, C>{rows.data, rows.pitch}; };
+    const auto read =
+        tabulate<arity>([&](size_t i) { return rows_of(tile.read(*operands[i], scratch[i])); });
+    tile.write_through(result, scratch[arity], [&](Strands<C, true> written) {
+      const Pipeline<C, C> pipeline{tile.count, tile.length, rows_of(written), /*streams=*/false};
+      std::apply([&](auto... rows) { body(pipeline, rows...); }, read);
+    });
+  };
+  each_tile<C, true>(shape, tiling, [&](const Tile<C, true>& tile, Scratch<C>& scratch) {
+    direct ? in_place(tile) : staged(tile, scratch);
   });
 }
 

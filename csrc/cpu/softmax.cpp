@@ -260,14 +260,14 @@ struct LogProbabilityStages {
 
 template <class C>
 void normalise_rows(const Softmax& call) {
-  run_pipelined<C>(call.shape, call.output,
-                   [&]<class Rows>(const auto& run, const auto& tile, Rows logits) {
-    if (call.log) return run(LogProbabilityStages<Rows>{logits}, logits.lookahead());
-    const int64_t ring_rows = 2 * pipeline_lag<C>(tile.length),
-                  pitch = (tile.length + kLanes<C> - 1) & -kLanes<C>;
-    Scratch<C> ring(1, std::min(ring_rows, tile.count) * pitch);
-    run(ProbabilityStages<Rows>{logits, {ring[0], pitch}, ring_rows}, logits.lookahead());
-  }, call.input);
+  const auto run = [&]<class Rows>(const auto& pipeline, Rows logits) {
+    if (call.log) return pipeline.run(LogProbabilityStages<Rows>{logits}, logits.lookahead());
+    const int64_t ring_rows = 2 * pipeline.lag(),
+                  pitch = ceil_div(pipeline.length, kLanes<C>) * kLanes<C>;
+    Scratch<C> ring(1, std::min(ring_rows, pipeline.count) * pitch);
+    pipeline.run(ProbabilityStages<Rows>{logits, {ring[0], pitch}, ring_rows}, logits.lookahead());
+  };
+  each_pipeline<C>(call.shape, call.output, run, call.input);
 }
 
 template <class C>

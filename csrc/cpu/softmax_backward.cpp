@@ -106,11 +106,12 @@ struct GradientStages {
 
 template <class C>
 void differentiate_rows(const SoftmaxBackward& call) {
-  run_pipelined<C>(call.shape, call.result,
-                   [&]<class Rows>(const auto& run, const auto&, Rows grad, Rows output) {
-    call.log ? run(GradientStages<Rows, true>{grad, output}, grad.lookahead(), output.lookahead())
-             : run(GradientStages<Rows, false>{grad, output}, grad.lookahead(), output.lookahead());
-  }, call.grad, call.output);
+  const auto run = [&]<class Rows>(const auto& pipeline, Rows grad, Rows output) {
+    const auto ahead = std::pair(grad.lookahead(), output.lookahead());
+    call.log ? pipeline.run(GradientStages<Rows, true>{grad, output}, ahead.first, ahead.second)
+             : pipeline.run(GradientStages<Rows, false>{grad, output}, ahead.first, ahead.second);
+  };
+  each_pipeline<C>(call.shape, call.result, run, call.grad, call.output);
 }
 
 // Plain softmax on short lines.

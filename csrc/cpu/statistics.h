@@ -44,10 +44,12 @@ void exponentiate(const Tile& tile, Values logits, Values result, const C* peaks
 
 // The sum of exp(x - peak) without the 1 of one maximal element, which would swallow a small
 // remainder. It comes from two sums, of the terms below the peak and of them all, which differ by
-// the number of maximal elements. A tile's lines are short enough to tell it.
+// the number of maximal elements. Whole lines and chunks are short enough to tell it.
 // A line of only -inf gives -1.
 template <class C>
 SOFTMAX_EXT_INLINE inline Vec<C> rest_from(const Pair<Vec<C>>& sums) {
+  // Each sum errs by less than 32 eps of the number of elements.
+  static_assert(kMaxPipelinedBytes / sizeof(C) * 64 * std::numeric_limits<C>::epsilon() < 0.5);
   const Vec<C> rounder(kRounder<C> + kRounder<C> / 2);
   const Vec<C> ties = (sums.second - sums.first + rounder) - rounder;
   return ties - Vec<C>(1) + sums.first;

@@ -189,8 +189,8 @@ struct RowSweep {
   }
 };
 
-// Strands advance together, an element at a time, which follows the order of memory. The few that
-// do not make up a group then catch up, one by one.
+// A few strands advance together, through kSumBlock elements, and then the next few do. So their
+// sums stay in registers, and memory is followed a slab at a time.
 template <class C>
 struct ColumnSweep {
   static constexpr int64_t kSpan = 1, kStep = 1;

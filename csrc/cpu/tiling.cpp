@@ -76,9 +76,10 @@ Tiling choose_tiling(const Shape& shape, const Operand& source, Work work) {
     return tiling;
   }
 
-  // Too few columns to fill a vector: a lane takes one of each small matrix, and a block each
-  // column.
+  // Too few columns for a vector: each lane takes a small matrix, and each block one of its
+  // columns.
   if (!rows && tiling.line_dim == last - 1 && sizes[last] < lanes && length <= kMaxMatrixLength) {
+    static_assert(2 * lanes * lanes <= kMaxTileLines);
     const int64_t fitting =
         std::min(kTileBytes / element_bytes / length, kMaxTileLines - 2 * lanes * sizes[last]) /
         sizes[last];
@@ -98,7 +99,9 @@ Tiling choose_tiling(const Shape& shape, const Operand& source, Work work) {
   int64_t most = fitting;
   if (strided) {
     const int64_t run = choose_run_bytes(length, work) / element_bytes;
-    most = std::max(most, rows || inner == 1 ? std::max(inner + granule - 1, cache_line) : run);
+    // Rows with gaps in them share no cache lines, as transposed ones do.
+    const int64_t sharing = inner > 1 || source.strides[tiling.line_dim] == 1 ? cache_line : 1;
+    most = std::max(most, rows || inner == 1 ? std::max(inner + granule - 1, sharing) : run);
     // Narrower tiles are slower, but less so than idle threads.
     if (const int64_t threads = thread_count(); others < threads && tiling.chunks.parts() == 1) {
       most = std::min(most, ceil_div(count, ceil_div(threads, others)));

@@ -30,8 +30,9 @@ class Split {
   int64_t total_ = 1, size_ = 1, parts_ = 1;
 };
 
-// A tile takes consecutive lines from `line_dim`. Where that dim is short, it takes the whole of it
-// for several consecutive indices of `block_dim`. Long lines are cut into chunks.
+// A tile takes consecutive lines from `line_dim`, and may repeat them in blocks, for consecutive
+// indices of `block_dim`. One of those two dims is then short, and is taken whole. Long lines are
+// cut into chunks.
 struct Tiling {
   bool rows;  // A vector holds elements of one line. Otherwise it holds one element of many lines.
 
@@ -44,7 +45,7 @@ struct Tiling {
 
 // What a kernel asks of its tiles.
 struct Work {
-  int64_t buffers;          // Of scratch.
+  int64_t buffers;          // Of scratch. None means that it works in place.
   bool is_light = false;    // It has no exponential to hide a wait for memory behind.
   bool only_bands = false;  // It takes short strands as bands in every pass, and never sweeps them.
   bool whole_rows = false;  // It takes no chunks, blocks or per-line statistics.

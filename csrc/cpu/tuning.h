@@ -19,8 +19,8 @@ inline constexpr int64_t kTileBytes = 12 << 10;
 inline constexpr int64_t kBandTileBytes = 8 << 10;
 
 // These bound a tile's statistics, which live on the stack. A row's are a whole vector at first,
-// unless it is taken as a band.
-inline constexpr int64_t kMaxTileLines = 512;
+// unless it is taken as a band. The lines are 512, and a vector's worth that the last tile may add.
+inline constexpr int64_t kMaxTileLines = 528;
 inline constexpr int64_t kMaxTileRows = 128;
 
 // Rows of fewer vectors leave so many lanes empty that transposing them is cheaper.
@@ -47,10 +47,10 @@ inline constexpr int64_t kLinesPerEmptyLane = 4;
 inline constexpr int64_t kMaxMatrixLength = 32;
 
 // Columns are read in runs long enough for the hardware to stream, and longer once the tile would
-// overflow the L1 cache anyway. With no exponentials to keep in cache, runs can be a whole page.
+// overflow the L1 cache anyway. With no exponentials to keep in cache, runs can be longer still.
 inline constexpr int64_t kColumnRunBytes = 512;
 inline constexpr int64_t kLongColumnRunBytes = 1024;
-inline constexpr int64_t kLightColumnRunBytes = 4096;
+inline constexpr int64_t kLightColumnRunBytes = 2048;
 
 // Staging several blocks of lines together pays once this many fit in a tile.
 inline constexpr int64_t kMinBlocks = 3;
@@ -75,16 +75,16 @@ inline constexpr int64_t kMaxKeptBytes = 3 << 20;
 
 // ---- The pipeline.
 
-// Plain rows up to this size go through it whole. Three of them and their terms fit in the L2
-// cache.
-inline constexpr int64_t kMaxPipelinedBytes = 256 << 10;
+// Plain rows up to this size go through it whole, while their neighbours wait in the L2 cache.
+// Longer ones repay sharing among threads.
+inline constexpr int64_t kMaxPipelinedBytes = 128 << 10;
 
 // Softmax does so little for each row that the pipeline beats bands above this size.
 inline constexpr int64_t kUnpipelinedBytes = 256;
 
-// Short rows take less time than folding their lanes does, so their stages are this many rows
-// apart.
-inline constexpr int64_t kMaxLag = 2;
+// Folding its lanes takes longer than a short row does, so stages are then this many rows apart. It
+// is a power of two.
+inline constexpr int64_t kShortRowLag = 2;
 
 // Prefetching this far ahead covers the latency of memory.
 inline constexpr int64_t kPipelineAheadBytes = 4096;
@@ -108,8 +108,10 @@ inline constexpr int64_t kThreadGrain = 16 << 10;
 // With more tiles a thread than this, an uneven share costs less than splitting each tile.
 inline constexpr int64_t kTilesPerThread = 4;
 
-// A thread that writes this much would push its own result out of the cache, so it streams it.
+// A thread that writes this much would push its own result out of the cache, so it streams it. A
+// run's ends are slow to stream, so runs must have this size.
 inline constexpr int64_t kStreamedBytes = 8 << 20;
+inline constexpr int64_t kStreamedRunBytes = 32 << 10;
 
 // Scratch up to this size is on the stack, which spares small calls an allocation.
 inline constexpr int64_t kStackScratchBytes = 40 << 10;

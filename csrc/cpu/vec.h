@@ -27,6 +27,14 @@ inline constexpr int64_t kLanes = Vec<C>::size();
 template <class C>
 inline constexpr C kInfinity = std::numeric_limits<C>::infinity();
 
+// Whether at::vec has only loops over lanes, which are so slow to compile that kernels specialise
+// less.
+#if defined(CPU_CAPABILITY_DEFAULT) && defined(__x86_64__)
+inline constexpr bool kIsEmulated = true;
+#else
+inline constexpr bool kIsEmulated = false;
+#endif
+
 // The compiler's own vector type, for shuffles and bit arithmetic at any width.
 template <class T, int N>
 struct NativeOf {
@@ -155,6 +163,12 @@ SOFTMAX_EXT_INLINE inline Vec<C> load(const T* source) {
     return from_lanes<C>([&](int lane) { return load_one<C>(source + lane); });
   }
 }
+
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+inline constexpr bool kCanStream = true;
+#else
+inline constexpr bool kCanStream = false;
+#endif
 
 // Stores the bytes of `value` as elements. Vec::store may alias anything, so a loop that used it
 // would reload its pointers at every step. A streaming store goes around the cache, which spares

@@ -51,12 +51,19 @@ double round_to(ScalarType dtype, double value) {
 }
 
 Geometry::Geometry(Random& random) {
-  // Large cases are slow, and few paths need them: those of lines that outgrow the scratch.
-  const bool huge = random.one_in(400);
-  int64_t room = huge ? 1 << 20 : random.pick({1 << 8, 1 << 12, 1 << 12, 1 << 14, 1 << 16});
-  Dims sizes(2 + random.pick({0, 0, 1, 1, 2, 4}));  // The length, and then the dims of the lines.
+  // Large cases are slow, and few paths need them: lines that outgrow the scratch, and streamed
+  // results.
+  const bool huge = random.one_in(400), streamed = huge && random.one_in(2);
+  int64_t room = streamed ? 5 << 20
+                 : huge   ? 1 << 20
+                          : random.pick({1 << 8, 1 << 12, 1 << 12, 1 << 14, 1 << 16});
+  Dims sizes(streamed ? 2
+                      : 2 + random.pick({0, 0, 1, 1, 2,
+                                         4}));  // The length, and then the dims of the lines.
   for (const int64_t dim : draw_order(sizes.size(), !huge && random.one_in(2), random)) {
-    sizes[dim] = huge && dim == 0 ? room / random.size(32) : random.size(room);
+    sizes[dim] = !huge || dim > 0 ? random.size(room)
+                 : streamed       ? 128 + random.size(4096)
+                                  : room / random.size(32);
     room /= sizes[dim];
   }
   if (huge) sizes.back() *= room;
@@ -67,7 +74,7 @@ Geometry::Geometry(Random& random) {
                [](int64_t size) { return size > 1; });
   if (shape.sizes.empty()) shape.sizes.push_back(1);
   const int64_t dims = shape.sizes.size();
-  outer_dims = shape.length == 1 || random.one_in(2) ? dims : random.below(dims);
+  outer_dims = shape.length == 1 || streamed || random.one_in(2) ? dims : random.below(dims);
   for (int64_t dim = 0; dim < dims; ++dim) {
     lines *= shape.sizes[dim];
     if (dim >= outer_dims) shape.inner *= shape.sizes[dim];
