@@ -71,11 +71,11 @@ def test_sizes_around_a_threshold_are_accurate(name, dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize("length", [131, 1029])
+@pytest.mark.parametrize("length", [131, 1029, 300_001])
 @pytest.mark.parametrize("threads", [1, 2])
 def test_streamed_rows_have_the_bits_of_others(function, set_threads, threads, dtype, length):
     set_threads(threads)
-    rows = threads * CONSTANTS["kStreamedBytes"] // (length * dtype.itemsize) + 7
+    rows = CONSTANTS["kStreamedBytes"] // (length * dtype.itemsize) + 1
     input, grad = torch.randn(2, rows, length).to(dtype)
     halves = [
         value_and_gradient(function, *half)
@@ -83,6 +83,13 @@ def test_streamed_rows_have_the_bits_of_others(function, set_threads, threads, d
     ]
     expected = [torch.cat(parts) for parts in zip(*halves, strict=True)]
     assert_identical(value_and_gradient(function, input, grad), expected)
+
+
+def test_streamed_chunks_are_accurate_with_a_mask(function):
+    input = torch.randn(3, CONSTANTS["kStreamedBytes"] // 12 + 5)
+    mask = torch.rand(input.shape) < 0.8
+    mask[1], mask[2, 20_000:] = False, False
+    verify_softmax(function, input, scale=0.3, mask=mask)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)

@@ -46,6 +46,15 @@ class Outlet {
     row_ += pitch_;
   }
 
+  // All of that, calling touch(at) before each step of kUnroll vectors.
+  SOFTMAX_EXT_INLINE void write_row(const auto& make, const auto& touch) {
+    begin(make);
+    int64_t at = lanes;
+    for (; at + kUnroll * lanes < length_; at += kUnroll * lanes) touch(at), put<kUnroll>(at, make);
+    for (; at + lanes < length_; at += lanes) put<1>(at, make);
+    end(make);
+  }
+
  private:
   static constexpr int64_t lanes = kLanes<C>;
 

@@ -114,7 +114,6 @@ __attribute__((noinline)) void flow(const int64_t count, const int64_t length,
     if (row >= 0 && row < count) advance.template operator()<false, true, false>(row);
     if (row >= lag) advance.template operator()<false, false, true>(row);
   }
-  if (streams) finish_streaming();
 }
 
 // Some rows, each longer than a vector, and where their results go.

@@ -1,8 +1,6 @@
 // A call on plain rows, sent through the pipeline.
 #pragma once
 
-#include <c10/util/accumulate.h>
-
 #include "bands.h"
 #include "pipeline.h"
 #include "traverse.h"
@@ -17,14 +15,6 @@ bool suits_pipeline(const Shape& shape, int64_t banded_bytes = kMaxBandBytes) {
   return shape.inner == 1 && !is_banded && bytes <= kMaxPipelinedBytes;
 }
 
-// Whether to write around the cache: each thread writes much, and in long runs.
-inline bool should_stream(const Shape& shape, const Tiling& tiling, const Operand& result) {
-  const int64_t row_bytes = shape.length * c10::elementSize(result.dtype);
-  return kCanStream && tiling.lines.size(0) * row_bytes >= kStreamedRunBytes &&
-         result.strides[tiling.line_dim] == shape.length &&
-         c10::multiply_integers(shape.sizes) * row_bytes >= kStreamedBytes * thread_count();
-}
-
 // Calls body(pipeline, the rows of each input) for tiles that cover the shape. Rows that all have
 // one dtype and no gaps are used where they lie, and others are staged.
 template <class C, class... Inputs>
@@ -35,9 +25,9 @@ void each_pipeline(const Shape& shape, const Operand& result, const auto& body,
   const bool direct = (!kIsEmulated || c10::elementSize(result.dtype) == sizeof(C)) &&
                       result.step == 1 &&
                       ((inputs.step == 1 && inputs.dtype == result.dtype) && ...);
-  const Tiling tiling = choose_tiling<C>(shape, *operands[0],
-                                         {.buffers = direct ? 0 : arity + 1, .whole_rows = true});
-  const bool streams = should_stream(shape, tiling, result);
+  const Tiling tiling =
+      choose_tiling<C>(shape, *operands[0],
+                       {.buffers = direct ? 0 : arity + 1, .result = &result, .whole_rows = true});
 
   const auto in_place = [&](const Tile<C, true>& tile) {
     with_floats(result.data, result.dtype, [&]<class T>(T*) {
@@ -46,7 +36,8 @@ void each_pipeline(const Shape& shape, const Operand& result, const auto& body,
           const auto lines = tile.place(operand);
           return RowsOf<C, T>{static_cast<T*>(operand.data) + lines.origin, lines.line_stride};
         };
-        body(Pipeline<C, T>{tile.count, tile.length, rows_of(result), streams}, rows_of(inputs)...);
+        body(Pipeline<C, T>{tile.count, tile.length, rows_of(result), tiling.streams},
+             rows_of(inputs)...);
       }
     });
   };

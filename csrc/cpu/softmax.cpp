@@ -44,16 +44,18 @@ typename Tile::Values load_logits(const Softmax& call, const Visibility<Tile>& v
   return logits;
 }
 
-// Writes finish(strand)(held value), where the far part holds `hidden` throughout.
+// Writes finish(strand)(held value), where the far part holds `hidden` throughout. `inputs` are
+// what the next chunk will be loaded from.
 template <class Tile, class C, class Finish>
 SOFTMAX_EXT_INLINE inline void write_output(const Softmax& call, const Tile& tile,
                                             Scratch<C>& scratch, typename Tile::Values held,
-                                            C hidden, const Finish& finish) {
+                                            C hidden, const Finish& finish, const auto&... inputs) {
   const Visibility visibility(tile, call.masking);
-  visibility.near().write(call.output, scratch[kValues], [=](Strand strand) SOFTMAX_EXT_INLINE {
+  visibility.near().write_last(call.output, scratch[kValues],
+                               [=](Strand strand) SOFTMAX_EXT_INLINE {
     return [x = held(strand), finish = finish(strand)](int64_t at)
                SOFTMAX_EXT_INLINE { return finish(x(at)); };
-  });
+  }, inputs...);
   if (const Tile far = visibility.far(); far.length > 0) {
     far.write(call.output, scratch[kValues], [&](Strand strand) {
       return [value = finish(strand)(Vec<C>(hidden))](int64_t) { return value; };
@@ -92,19 +94,22 @@ struct Probabilities {
   // Each chunk keeps its own peak, and gets the line's sum relative to that.
   void merge(const Partials<C>& partials) const {
     const Vec<C> peak = partials.largest(kPeak);
-    partials.set(kPeak,
-                 [&](int64_t chunk) { return exp_nonpositive(partials(chunk, kPeak) - peak); });
+    const auto weight = [&](int64_t chunk) {
+      return exp_nonpositive(partials(chunk, kPeak) - peak);
+    };
     const Vec<C> sum =
-        partials.sum([&](int64_t chunk) { return partials(chunk, kSum) * partials(chunk, kPeak); });
-    partials.set(kSum, [&](int64_t chunk) { return sum / partials(chunk, kPeak); });
+        partials.sum([&](int64_t chunk) { return partials(chunk, kSum) * weight(chunk); });
+    partials.set(kSum, [&](int64_t chunk) { return sum / weight(chunk); });
+  }
+
+  bool holds_exponentials(const Tile& tile) const {
+    return tile.tiling.chunks.parts() == 1 || tile.begin < kept_end || tile.borrow(call.output);
   }
 
   typename Tile::Values reload(const Tile& tile, Scratch<C>& scratch) const {
-    if (tile.begin < kept_end || tile.borrow(call.output)) {
-      return exponentials(Visibility(tile, call.masking).near(), scratch);
-    }
-    Stats again;
-    return reduce(tile, scratch, again);
+    const Visibility visibility(tile, call.masking);
+    if (holds_exponentials(tile)) return exponentials(visibility.near(), scratch);
+    return load_logits(call, visibility, scratch, static_cast<C*>(nullptr));
   }
 
   void finish(const Tile& tile, Scratch<C>& scratch, typename Tile::Values held,
@@ -114,6 +119,14 @@ struct Probabilities {
       const Vec<C> sum = load<C>(stats[kSum] + slot), factor = Vec<C>(1) / sum;
       return call.masking.safe ? factor & (sum != Vec<C>(0)) : factor;
     });
+    if (!holds_exponentials(tile)) {
+      return write_output(
+          call, tile, scratch, held, -kInfinity<C>,
+          [peaks = +stats[kPeak], factors = +factors](Strand strand) SOFTMAX_EXT_INLINE {
+        return [peak = Tile::get(peaks, strand), factor = Tile::get(factors, strand)](Vec<C> x)
+                   SOFTMAX_EXT_INLINE { return exp_nonpositive(x - peak) * factor; };
+      }, call.input);
+    }
     write_output(call, tile, scratch, held, C(0),
                  [factors = +factors](Strand strand) SOFTMAX_EXT_INLINE {
       return [factor = Tile::get(factors, strand)](Vec<C> exponential)
@@ -154,7 +167,7 @@ struct LogProbabilities {
                  [peaks = +stats[kPeak], log_sums = +log_sums](Strand strand) SOFTMAX_EXT_INLINE {
       return [peak = Tile::get(peaks, strand), log_sum = Tile::get(log_sums, strand)](Vec<C> x)
                  SOFTMAX_EXT_INLINE { return (x - peak) - log_sum; };
-    });
+    }, call.input);
   }
 };
 
@@ -278,8 +291,10 @@ void run_in(const Softmax& call) {
   const bool keeps_terms = call.log && is_band<C, true>(call.shape.length);
   const int64_t buffers = is_plain ? 1 + keeps_terms : kBufferCount;
   const bool only_bands = is_plain && (!call.log || call.shape.length >= kMinLogRowLength);
-  const Tiling tiling =
-      choose_tiling<C>(call.shape, call.input, {.buffers = buffers, .only_bands = only_bands});
+  const Tiling tiling = choose_tiling<C>(call.shape, call.input,
+                                         {.buffers = buffers,
+                                          .only_bands = only_bands,
+                                          .result = call.masking.query ? nullptr : &call.output});
   traverse<C>(call.shape, tiling, [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
     if (is_plain && Banded<Tile>::suits(tile)) return normalise_bands(call, tile, scratch);
     if (call.log) return normalise(tile, scratch, LogProbabilities<Tile>{call});

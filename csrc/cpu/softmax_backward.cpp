@@ -70,16 +70,17 @@ struct Gradient {
   void finish(const Tile& tile, Scratch<C>& scratch, Held held, Stats& stats) const {
     const Visibility visibility(tile, call.masking);
     visibility.apply(scratch[kMask], [&](const auto& hide) {
-      visibility.near().write(call.result, scratch[kGrad],
-                              [=, sums = +stats[kSum], lives = +stats[kLive],
-                               scale = Vec<C>(call.masking.scale)](Strand strand)
-                                  SOFTMAX_EXT_INLINE {
+      visibility.near().write_last(call.result, scratch[kGrad],
+                                   [=, sums = +stats[kSum], lives = +stats[kLive],
+                                    scale = Vec<C>(call.masking.scale)](Strand strand)
+                                       SOFTMAX_EXT_INLINE {
         return [g = held.grad(strand), y = held.output(strand), hide = hide(strand),
                 sum = Tile::get(sums, strand), scale,
                 live = Tile::get(lives, strand) != Vec<C>(0)](int64_t at) SOFTMAX_EXT_INLINE {
           return hide(at, (gradient<Log>(g(at), y(at), sum) * scale) & live, Vec<C>(0));
         };
-      });
+      },
+                                   call.grad, call.output);
     });
     if (const Tile far = visibility.far(); far.length > 0) {
       far.fill_zeros(call.result, scratch[kGrad]);
@@ -130,9 +131,11 @@ template <class C>
 void run_in(const SoftmaxBackward& call) {
   if (call.masking.is_plain() && suits_pipeline<C>(call.shape)) return differentiate_rows<C>(call);
   const bool is_plain = call.masking.is_plain() && !call.log;
-  const Tiling tiling =
-      choose_tiling<C>(call.shape, call.grad,
-                       {.buffers = kBufferCount, .is_light = !call.log, .only_bands = is_plain});
+  const Tiling tiling = choose_tiling<C>(call.shape, call.grad,
+                                         {.buffers = kBufferCount,
+                                          .is_light = !call.log,
+                                          .only_bands = is_plain,
+                                          .result = call.masking.query ? nullptr : &call.result});
   traverse<C>(call.shape, tiling, [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
     if (call.log) return normalise(tile, scratch, Gradient<Tile, true>{call});
     if (is_plain && Banded<Tile>::suits(tile)) {

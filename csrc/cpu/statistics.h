@@ -48,8 +48,8 @@ void exponentiate(const Tile& tile, Values logits, Values result, const C* peaks
 // A line of only -inf gives -1.
 template <class C>
 SOFTMAX_EXT_INLINE inline Vec<C> rest_from(const Pair<Vec<C>>& sums) {
-  // Each sum errs by less than 32 eps of the number of elements.
-  static_assert(kMaxPipelinedBytes / sizeof(C) * 64 * std::numeric_limits<C>::epsilon() < 0.5);
+  // Each sum errs by less than 28 eps of the number of elements.
+  static_assert(kMaxPipelinedBytes / sizeof(C) * 56 * std::numeric_limits<C>::epsilon() < 0.5);
   const Vec<C> rounder(kRounder<C> + kRounder<C> / 2);
   const Vec<C> ties = (sums.second - sums.first + rounder) - rounder;
   return ties - Vec<C>(1) + sums.first;

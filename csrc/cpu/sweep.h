@@ -10,6 +10,7 @@
 
 #include <algorithm>
 
+#include "outlet.h"
 #include "scratch.h"
 #include "strands.h"
 #include "transpose.h"
@@ -129,6 +130,18 @@ struct RowSweep {
       }
     };
     is_short ? each_row.template operator()<true>() : each_row.template operator()<false>();
+  }
+
+  // A map that writes around the cache, to rows that the formula does not read.
+  template <class Formula, class... Lookaheads>
+  __attribute__((noinline)) void stream(const Formula formula, const Strands<C, true> result,
+                                        const Lookaheads... ahead) const {
+    Outlet<C, C> outlet(result.data, result.pitch, strands, length, /*streams=*/true);
+    for (int64_t strand = 0, count = strands; strand < count; ++strand) {
+      outlet.write_row(formula(Strand{strand}), [&](int64_t at) SOFTMAX_EXT_INLINE {
+        (ahead.template touch<kUnroll>(strand, at), ...);
+      });
+    }
   }
 
   // One row, folded into a vector.

@@ -180,7 +180,8 @@ struct Tile {
   SOFTMAX_EXT_INLINE std::optional<Values> borrow(const Operand& result) const {
     // Whole columns do better in scratch, whose pitch suits the cache. Columns that overlap cannot
     // be updated where they lie.
-    if (in_place(result) && (Rows || (tiling.chunks.parts() > 1 && count % lanes == 0))) {
+    if (in_place(result) && !tiling.streams &&
+        (Rows || (tiling.chunks.parts() > 1 && count % lanes == 0))) {
       return own(result);
     }
     // A chunk of transposed rows that is one span of memory holds them untransposed as well.
@@ -218,6 +219,15 @@ struct Tile {
     });
   }
 
+  // The same as the last pass of normalise(), whose formula reads `inputs`.
+  SOFTMAX_EXT_INLINE void write_last(const Operand& result, C* buffer, const auto& formula,
+                                     const auto&... inputs) const {
+    if constexpr (Rows && kCanStream) {
+      if (tiling.streams) return sweep().stream(formula, own(result), lookbehind(inputs)...);
+    }
+    write(result, buffer, formula);
+  }
+
   void fill_zeros(const Operand& operand, C* buffer) const {
     write(operand, buffer, [](Strand) { return [](int64_t) { return Vec<C>(0); }; });
   }
@@ -247,6 +257,13 @@ struct Tile {
   }
 
  private:
+  // Prefetches the chunk before this one, which the last pass takes next.
+  SOFTMAX_EXT_INLINE Lookahead<C> lookbehind(const Operand& operand) const {
+    if (begin == 0) return Lookahead<C>::none(this);
+    const int64_t size = tiling.chunks.size(0);
+    return elements(-2 * size, size).lookahead(operand, 1);
+  }
+
   // In elements, to the next chunk, or the next lines, or the first lines at the next index.
   int64_t distance_to_next(const Operand& operand) const {
     if (begin + length < tiling.chunks.total()) return length * operand.step;

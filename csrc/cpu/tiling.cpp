@@ -1,5 +1,7 @@
 #include "tiling.h"
 
+#include <c10/util/accumulate.h>
+
 #include "bands.h"
 #include "threads.h"
 #include "tuning.h"
@@ -29,6 +31,16 @@ Split choose_chunks(const Shape& shape, bool rows, Work work, int64_t lanes,
 int64_t choose_run_bytes(int64_t length, Work work) {
   if (work.is_light) return kLightColumnRunBytes;
   return length * kColumnRunBytes > 2 * kTileBytes ? kLongColumnRunBytes : kColumnRunBytes;
+}
+
+// Whether to write a result around the cache: it is large, and is written in runs of `run`
+// elements.
+bool should_stream(const Shape& shape, const Operand* result, int64_t run) {
+  if (!kCanStream || !result || result->step != 1) return false;
+  const int64_t element_bytes = c10::elementSize(result->dtype);
+  const int64_t bytes = c10::multiply_integers(shape.sizes) * shape.length * element_bytes;
+  return run * element_bytes >= kStreamedRunBytes && bytes >= kStreamedBytes &&
+         bytes >= kStreamedThreadBytes * thread_count();
 }
 
 int64_t choose_line_dim(const Shape& shape, const Operand& source, bool rows, int64_t lanes) {
@@ -73,7 +85,14 @@ Tiling choose_tiling(const Shape& shape, const Operand& source, Work work) {
         ceil_div(others * count, thread_count() * (others > 1 ? kTilesPerThread : 1));
     tiling.lines = Split(count, std::max(share, kThreadGrain / length), 1);
     tiling.tiles = others * tiling.lines.parts();
+    const bool end_to_end = work.result->strides[tiling.line_dim] == length;
+    tiling.streams =
+        should_stream(shape, work.result, end_to_end ? tiling.lines.size(0) * length : length);
     return tiling;
+  }
+  if (rows && tiling.chunks.parts() > 1 && work.result &&
+      work.result->dtype == c10::CppTypeToScalarType<C>::value) {
+    tiling.streams = should_stream(shape, work.result, tiling.chunks.size(0));
   }
 
   // Too few columns for a vector: each lane takes a small matrix, and each block one of its

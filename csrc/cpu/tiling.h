@@ -36,7 +36,8 @@ class Split {
 struct Tiling {
   bool rows;  // A vector holds elements of one line. Otherwise it holds one element of many lines.
 
-  bool is_short;  // See RowSweep.
+  bool is_short;         // See RowSweep.
+  bool streams = false;  // The result goes around the cache.
   int64_t line_dim, block_dim;
   Split lines, blocks, chunks;
   int64_t buffers;
@@ -48,7 +49,8 @@ struct Work {
   int64_t buffers;          // Of scratch. None means that it works in place.
   bool is_light = false;    // It has no exponential to hide a wait for memory behind.
   bool only_bands = false;  // It takes short strands as bands in every pass, and never sweeps them.
-  bool whole_rows = false;  // It takes no chunks, blocks or per-line statistics.
+  const Operand* result = nullptr;  // If it can be streamed, by the pipeline or in chunks of rows.
+  bool whole_rows = false;          // It takes no chunks, blocks or per-line statistics.
 };
 
 // The work, the length and the inner size alone decide the order of additions. So results depend

@@ -24,6 +24,7 @@ void in_parallel(int64_t count, int64_t elements, int64_t buffers, int64_t buffe
     const FlushSubnormals mode;
     Scratch<C> scratch(buffers, buffer_size);
     for (int64_t i = begin; i < end; ++i) body(backwards ? begin + end - 1 - i : i, scratch);
+    finish_streaming();
   };
   if (count == 1) return task(0, 1);
   parallel_for(count, ceil_div(kThreadGrain, elements), task);

@@ -71,13 +71,13 @@ inline constexpr int64_t kLightChunkBytes = 64 << 10;
 inline constexpr int64_t kColumnChunkLength = 256;
 
 // Exponentials that cannot wait in the output wait in scratch up to this size.
-inline constexpr int64_t kMaxKeptBytes = 3 << 20;
+inline constexpr int64_t kMaxKeptBytes = 1 << 20;
 
 // ---- The pipeline.
 
 // Plain rows up to this size go through it whole, while their neighbours wait in the L2 cache.
 // Longer ones repay sharing among threads.
-inline constexpr int64_t kMaxPipelinedBytes = 128 << 10;
+inline constexpr int64_t kMaxPipelinedBytes = 256 << 10;
 
 // Softmax does so little for each row that the pipeline beats bands above this size.
 inline constexpr int64_t kUnpipelinedBytes = 256;
@@ -108,10 +108,11 @@ inline constexpr int64_t kThreadGrain = 16 << 10;
 // With more tiles a thread than this, an uneven share costs less than splitting each tile.
 inline constexpr int64_t kTilesPerThread = 4;
 
-// A thread that writes this much would push its own result out of the cache, so it streams it. A
-// run's ends are slow to stream, so runs must have this size.
+// A result is streamed if it and its input overflow the last cache, and each thread's share its own
+// caches too. A run's ends are slow to stream, so runs must have some length.
 inline constexpr int64_t kStreamedBytes = 8 << 20;
-inline constexpr int64_t kStreamedRunBytes = 32 << 10;
+inline constexpr int64_t kStreamedThreadBytes = 4 << 20;
+inline constexpr int64_t kStreamedRunBytes = 16 << 10;
 
 // Scratch up to this size is on the stack, which spares small calls an allocation.
 inline constexpr int64_t kStackScratchBytes = 40 << 10;
