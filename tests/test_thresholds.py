@@ -144,3 +144,11 @@ def test_lines_that_share_a_vector_twice_count_once_in_a_mean(shape):
     target = class_targets(input)
     target.view(-1)[::5] = -100
     verify_loss(input, target, torch.rand(shape[1], dtype=torch.float64))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_long_16_bit_gradients_do_not_depend_on_the_layout(function, dtype):
+    input, grad = torch.randn(2, 3, CONSTANTS["kMaxPipelinedBytes"] // 4 + 77).to(dtype)
+    _, dense = verify_softmax(function, input, grad=grad)
+    _, staged = verify_softmax(function, input, grad=restrided(grad, (1, 0)))
+    assert_identical(dense, staged)

@@ -185,6 +185,13 @@ void move(T* data, const Patch patch, const Staging<C> staging) {
         Move::square(memory, stride, staged, offsets);
       });
     }
+  } else if (stride < patch.across_stride) {
+    // Runs with gaps, each in the order of memory.
+    each_run([&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
+      each_vector(memory, staged, [&](T* memory, C* staged) SOFTMAX_EXT_INLINE {
+        Move::strided(memory, stride, staged, lanes);
+      });
+    });
   } else {
     by_vectors([&](T* memory, C* staged)
                    SOFTMAX_EXT_INLINE { lane_by_lane(memory, staged, lanes); });

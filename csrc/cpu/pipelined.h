@@ -15,6 +15,18 @@ bool suits_pipeline(const Shape& shape, int64_t banded_bytes = kMaxBandBytes) {
   return shape.inner == 1 && !is_banded && bytes <= kMaxPipelinedBytes;
 }
 
+// Whether the operands all have one dtype, and rows with no gaps.
+bool are_alike(const Operand& first, const auto&... others) {
+  return first.step == 1 && ((others.step == 1 && others.dtype == first.dtype) && ...);
+}
+
+// A tile's rows in such an operand.
+template <class T, class C>
+RowsOf<C, T> rows_in(const Tile<C, true>& tile, const Operand& operand) {
+  const auto lines = tile.place(operand);
+  return {static_cast<T*>(operand.data) + lines.origin + tile.begin, lines.line_stride};
+}
+
 // Calls body(pipeline, the rows of each input) for tiles that cover the shape. Rows that all have
 // one dtype and no gaps are used where they lie, and others are staged.
 template <class C, class... Inputs>
@@ -22,9 +34,8 @@ void each_pipeline(const Shape& shape, const Operand& result, const auto& body,
                    const Inputs&... inputs) {
   constexpr int64_t arity = sizeof...(Inputs);
   const std::array<const Operand*, arity> operands{&inputs...};
-  const bool direct = (!kIsEmulated || c10::elementSize(result.dtype) == sizeof(C)) &&
-                      result.step == 1 &&
-                      ((inputs.step == 1 && inputs.dtype == result.dtype) && ...);
+  const bool direct =
+      (!kIsEmulated || c10::elementSize(result.dtype) == sizeof(C)) && are_alike(result, inputs...);
   const Tiling tiling =
       choose_tiling<C>(shape, *operands[0],
                        {.buffers = direct ? 0 : arity + 1, .result = &result, .whole_rows = true});
@@ -32,12 +43,8 @@ void each_pipeline(const Shape& shape, const Operand& result, const auto& body,
   const auto in_place = [&](const Tile<C, true>& tile) {
     with_floats(result.data, result.dtype, [&]<class T>(T*) {
       if constexpr (std::is_same_v<T, C> || (sizeof(T) == 2 && sizeof(C) == 4 && !kIsEmulated)) {
-        const auto rows_of = [&](const Operand& operand) {
-          const auto lines = tile.place(operand);
-          return RowsOf<C, T>{static_cast<T*>(operand.data) + lines.origin, lines.line_stride};
-        };
-        body(Pipeline<C, T>{tile.count, tile.length, rows_of(result), tiling.streams},
-             rows_of(inputs)...);
+        body(Pipeline<C, T>{tile.count, tile.length, rows_in<T>(tile, result), tiling.streams},
+             rows_in<T>(tile, inputs)...);
       }
     });
   };

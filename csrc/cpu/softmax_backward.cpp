@@ -115,6 +115,46 @@ void differentiate_rows(const SoftmaxBackward& call) {
   each_pipeline<C>(call.shape, call.result, run, call.grad, call.output);
 }
 
+// Chunks of plain 16-bit rows, used where they lie. Staging them would take longer than the rest.
+template <class T, bool Log>
+struct GradientOfHalves {
+  using Chunk = Tile<float, true>;
+  using Stages = GradientStages<RowsOf<float, T>, Log>;
+  using Stats = PerLine<float>[1];
+  static constexpr int64_t kBuffers = 0;
+
+  const SoftmaxBackward& call;
+
+  Stages reload(const Chunk& chunk, Scratch<float>&) const {
+    return {rows_in<T>(chunk, call.grad), rows_in<T>(chunk, call.output)};
+  }
+
+  Stages reduce(const Chunk& chunk, Scratch<float>& scratch, Stats& stats) const {
+    const Stages stages = reload(chunk, scratch);
+    chunk.sum(stats[kSum],
+              [stages](Strand row) SOFTMAX_EXT_INLINE { return stages.terms(row.number, {}); });
+    return stages;
+  }
+
+  void merge(const Partials<float>& partials) const { partials.share_sum(kSum); }
+
+  void finish(const Chunk& chunk, Scratch<float>&, const Stages stages, Stats& stats) const {
+    const auto result = rows_in<T>(chunk, call.result);
+    Outlet<float, T> outlet(result.data, result.pitch, chunk.count, chunk.length,
+                            /*streams=*/false);
+    for (int64_t row = 0; row < chunk.count; ++row) {
+      outlet.write_row(stages.result(row, {}, stats[kSum][row]), [](int64_t) {});
+    }
+  }
+};
+
+template <class T>
+void differentiate_halves(const SoftmaxBackward& call, const Tile<float, true>& tile,
+                          Scratch<float>& scratch) {
+  call.log ? normalise(tile, scratch, GradientOfHalves<T, true>{call})
+           : normalise(tile, scratch, GradientOfHalves<T, false>{call});
+}
+
 // Plain softmax on short lines.
 struct OfBands {
   template <class C, size_t N>
@@ -137,6 +177,15 @@ void run_in(const SoftmaxBackward& call) {
                                           .only_bands = is_plain,
                                           .result = call.masking.query ? nullptr : &call.result});
   traverse<C>(call.shape, tiling, [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
+    if constexpr (Tile::kRows && sizeof(C) == 4 && !kIsEmulated) {
+      if (tile.tiling.chunks.parts() > 1 && call.masking.is_plain() &&
+          are_alike(call.result, call.grad, call.output)) {
+        if (call.result.dtype == c10::kBFloat16)
+          return differentiate_halves<c10::BFloat16>(call, tile, scratch);
+        if (call.result.dtype == c10::kHalf)
+          return differentiate_halves<c10::Half>(call, tile, scratch);
+      }
+    }
     if (call.log) return normalise(tile, scratch, Gradient<Tile, true>{call});
     if (is_plain && Banded<Tile>::suits(tile)) {
       const Banded bands(tile);

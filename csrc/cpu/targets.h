@@ -132,18 +132,20 @@ class Targets {
 
   // body(part, ignored) for parts of the tile. An ignored part has only ignored lines. Rows are
   // parted exactly; in columns an ignored line shares its vectors, and costs nothing of its own.
+  // Nor are short transposed rows parted, which are staged together.
   template <class Tile, class Body>
   void each_part(const Tile& tile, const Body& body) const {
     if (!are_classes() || tile.blocks > 1) return body(tile, false);
+    const bool is_parted = Tile::kRows && (loss_.shape.inner == 1 || !tile.tiling.is_short);
     const auto place = tile.place(loss_.target);
     const auto ignored = [&](int64_t line) {
       return static_cast<const int64_t*>(loss_.target.data)[place(0, line)] == loss_.ignore_index;
     };
     for (int64_t from = 0, to; from < tile.count; from = to) {
       const bool skip = ignored(from);
-      if (!Tile::kRows && !skip) return body(tile, false);
+      if (!is_parted && !skip) return body(tile, false);
       for (to = from + 1; to < tile.count && ignored(to) == skip;) ++to;
-      if (!Tile::kRows && to < tile.count) return body(tile, false);
+      if (!is_parted && to < tile.count) return body(tile, false);
       body(tile.lines(from, to - from), skip);
     }
   }

@@ -118,8 +118,9 @@ Tiling choose_tiling(const Shape& shape, const Operand& source, Work work) {
   int64_t most = fitting;
   if (strided) {
     const int64_t run = choose_run_bytes(length, work) / element_bytes;
-    // Rows with gaps in them share no cache lines, as transposed ones do.
-    const int64_t sharing = inner > 1 || source.strides[tiling.line_dim] == 1 ? cache_line : 1;
+    // Transposed rows share cache lines. Rows with gaps do not, so long ones need no company.
+    const bool is_alone = inner == 1 && source.strides[tiling.line_dim] != 1 && !tiling.is_short;
+    const int64_t sharing = is_alone ? 1 : cache_line;
     most = std::max(most, rows || inner == 1 ? std::max(inner + granule - 1, sharing) : run);
     // Narrower tiles are slower, but less so than idle threads.
     if (const int64_t threads = thread_count(); others < threads && tiling.chunks.parts() == 1) {

@@ -53,7 +53,7 @@ inline constexpr int64_t kLongColumnRunBytes = 1024;
 inline constexpr int64_t kLightColumnRunBytes = 2048;
 
 // Staging several blocks of lines together pays once this many fit in a tile.
-inline constexpr int64_t kMinBlocks = 3;
+inline constexpr int64_t kMinBlocks = 6;
 
 // Columns up to this length find their targets by comparing vectors, not line by line.
 inline constexpr int64_t kMaxComparedClasses = 32;
