@@ -33,6 +33,13 @@ struct RowsOf {
   }
 };
 
+// Of N vectors, lane by lane. Inside flow(), clang would look for logits() even where it is not
+// called.
+template <int N, class C>
+SOFTMAX_EXT_INLINE inline Vec<C> largest_logits(const auto& stages, int64_t row, int64_t at) {
+  return unrolled<N, kLanes<C>>(at, stages.logits(row), kDiscard({}), Larger());
+}
+
 // Everything comes by value, so that stores cannot alias it.
 template <bool Short, class C, class T, class Stages, class... Lookaheads>
 __attribute__((noinline)) void flow(const int64_t count, const int64_t length,
@@ -58,8 +65,7 @@ __attribute__((noinline)) void flow(const int64_t count, const int64_t length,
     const auto lead = [&]<int N>(int64_t at) SOFTMAX_EXT_INLINE {
       if constexpr (has_peaks && scans) {
         (ahead.template touch<N, kL1>(later, at), ...);
-        const Vec<C> largest = unrolled<N, lanes>(at, stages.logits(later), kDiscard({}), Larger());
-        peak = Larger()(peak, largest);
+        peak = Larger()(peak, largest_logits<N, C>(stages, later, at));
       } else if constexpr (!has_peaks && sums) {
         (ahead.template touch<N, kL1>(row, at), ...);
       }
