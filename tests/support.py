@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,13 @@ ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 INF, NAN = math.inf, math.nan
+
+# The CPU kernels' tuning constants, as they are now.
+TUNING = (ROOT / "csrc" / "cpu" / "tuning.h").read_text()
+CONSTANTS = {
+    name: int(number) << int(shift or 0)
+    for name, number, shift in re.findall(r"constexpr \w+ (k\w+) = (\d+)(?: << (\d+))?;", TUNING)
+}
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 # Short rows, ordinary rows and columns: the traversals that every feature must reach.

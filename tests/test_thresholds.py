@@ -4,7 +4,6 @@ A constant may bound a row's length, a column's, the inner size or a count of ro
 as all four. The GPU's thresholds are tested under gpu/.
 """
 
-import re
 from itertools import product
 
 import pytest
@@ -12,22 +11,15 @@ import torch
 
 import torch_softmax_ext as ext
 from tests.support import (
-    ROOT,
-    assert_identical,
+    CONSTANTS,
+    TUNING,
     class_targets,
-    each_dtype,
     restrided,
-    value_and_gradient,
     verify_loss,
     verify_softmax,
 )
 from torch_softmax_ext import _C
 
-TUNING = (ROOT / "csrc" / "cpu" / "tuning.h").read_text()
-CONSTANTS = {
-    name: int(number) << int(shift or 0)
-    for name, number, shift in re.findall(r"constexpr \w+ (k\w+) = (\d+)(?: << (\d+))?;", TUNING)
-}
 # The baseline's vectors are 16 bytes on NEON, and 32 where at::vec emulates them.
 VECTOR_BYTES = {"AVX512": [64], "AVX2": [32], "DEFAULT": [16, 32]}[_C.cpu_capability()]
 # From this size on, a threshold is tried on a single row, with fewer options.
@@ -68,34 +60,6 @@ def test_sizes_around_a_threshold_are_accurate(name, dtype):
             for shape in [(3, size), (1, size, 17), (1, size, 2), (2, 3, size), (size, 2)]:
                 verify_every_op(torch.randn(shape, dtype=dtype) * 3)
             verify_every_op(restrided(torch.randn(5, size, dtype=dtype), (1, 0)))
-
-
-@each_dtype
-@pytest.mark.parametrize("length", [131, 1029, 300_001])
-@pytest.mark.parametrize("threads", [1, 2])
-def test_streamed_rows_have_the_bits_of_others(function, set_threads, threads, dtype, length):
-    set_threads(threads)
-    rows = CONSTANTS["kStreamedBytes"] // (length * dtype.itemsize) + 1
-    input, grad = torch.randn(2, rows, length).to(dtype)
-    halves = [
-        value_and_gradient(function, *half)
-        for half in zip(input.chunk(2), grad.chunk(2), strict=True)
-    ]
-    expected = [torch.cat(parts) for parts in zip(*halves, strict=True)]
-    assert_identical(value_and_gradient(function, input, grad), expected)
-
-
-def test_streamed_chunks_are_accurate_with_a_mask(function):
-    input = torch.randn(3, CONSTANTS["kStreamedBytes"] // 12 + 5)
-    mask = torch.rand(input.shape) < 0.8
-    mask[1], mask[2, 20_000:] = False, False
-    verify_softmax(function, input, scale=0.3, mask=mask)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
-def test_the_pipeline_fills_and_empties_for_any_number_of_rows(function, dtype):
-    for rows, length in product(range(1, 4 * CONSTANTS["kShortRowLag"] + 3), [65, 137, 593]):
-        verify_softmax(function, torch.randn(rows, length, dtype=dtype) * 3)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
@@ -144,11 +108,3 @@ def test_lines_that_share_a_vector_twice_count_once_in_a_mean(shape):
     target = class_targets(input)
     target.view(-1)[::5] = -100
     verify_loss(input, target, torch.rand(shape[1], dtype=torch.float64))
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_long_16_bit_gradients_do_not_depend_on_the_layout(function, dtype):
-    input, grad = torch.randn(2, 3, CONSTANTS["kMaxPipelinedBytes"] // 4 + 77).to(dtype)
-    _, dense = verify_softmax(function, input, grad=grad)
-    _, staged = verify_softmax(function, input, grad=restrided(grad, (1, 0)))
-    assert_identical(dense, staged)

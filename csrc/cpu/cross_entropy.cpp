@@ -23,7 +23,7 @@ struct LossStatistics {
     const auto spread = targets.spread(tile, scratch);
     tile.sum(stats[kMass], spread);
     tile.sum(stats[kGaps], [=, peaks = +stats[kPeak]](Strand strand) SOFTMAX_EXT_INLINE {
-      return [x = logits(strand), peak = Tile::get(peaks, strand),
+      return [x = logits(strand), peak = statistic_of<Tile::kRows>(peaks, strand),
               spread = spread(strand)](int64_t at) SOFTMAX_EXT_INLINE {
         const Vec<C> mass = spread(at);
         return (mass * (peak - x(at))) & (mass != Vec<C>(0));
@@ -48,14 +48,34 @@ struct LossStatistics {
   }
 };
 
+// The peaks and sums of plain rows, from the pipeline.
+template <class C>
+void summarise_rows(const Tile<C, true>& tile, const Operand& input, Scratch<C>& scratch,
+                    PerLine<C>* stats) {
+  Workspace<C> workspace(tile, /*overlaps=*/false, /*result=*/nullptr);
+  each_chunk(tile, scratch, tile.tiling.buffers, [&](const auto& chunk, Scratch<C>& scratch) {
+    with_row_type<C>(tile.tiling, input, [&]<class T>() {
+      const RowsOf<C, T> logits = read_rows<T>(chunk, input, scratch[kLogits]);
+      flow<kSums>(workspace.template pipeline<T>(kSums, chunk), 0, chunk.count,
+                  RestStages<RowsOf<C, T>>{{}, logits}, logits.lookahead());
+    });
+  });
+  const auto [peaks, rests, pitch] = workspace.merged(merge_all_but_peak<C>);
+  for (int64_t row = 0; row < tile.count; ++row) {
+    stats[kPeak][row] = peaks[row * pitch], stats[kSum][row] = rests[row * pitch];
+  }
+}
+
 template <class Tile, class C>
 LossTotals find_losses(const CrossEntropy& call, const Targets<C>& targets, const Tile& tile,
                        bool ignored, Scratch<C>& scratch) {
   typename LossStatistics<Tile>::Stats stats;
   if (ignored) {
     for (C* statistic : stats) tile.fill(statistic, 0);
-  } else {
+  } else if (!tile.tiling.segment_bytes) {
     reduce(tile, scratch, LossStatistics<Tile>{call.loss.input, targets}, stats);
+  } else if constexpr (Tile::kRows) {
+    summarise_rows(tile, call.loss.input, scratch, stats);
   }
   Points<C> points;
   targets.find_points(tile, points);

@@ -19,6 +19,17 @@ struct SpreadMass {
   void merge(const Partials<C>& partials) const { partials.share_sum(0); }
 };
 
+// The gradient of plain rows, apart from their classes, as the last stage of the pipeline.
+template <class Rows, class C = typename Rows::Compute>
+struct ShareStages : Stages<C> {
+  Rows logits;
+
+  SOFTMAX_EXT_INLINE auto result(Segment row, Vec<C> peak, Vec<C> factor) const {
+    return [x = logits(row), peak, factor](int64_t at)
+               SOFTMAX_EXT_INLINE { return exp_nonpositive(x(at) - peak) * factor; };
+  }
+};
+
 template <class Tile, class C = typename Tile::C>
 class Gradient {
  public:
@@ -32,8 +43,12 @@ class Gradient {
     targets_.find_points(tile_, points_);
     if (!targets_.are_classes()) reduce(tile_, scratch, SpreadMass<Tile>{targets_}, mass_);
     find_factors(smoothing_mass);
-    each_chunk(tile_, scratch, kLossBuffers,
-               [&](const Tile& chunk, Scratch<C>& scratch) { write_chunk(chunk, scratch); });
+    each_chunk(tile_, scratch, tile_.tiling.buffers, [&](const Tile& chunk, Scratch<C>& scratch) {
+      if constexpr (Tile::kRows) {
+        if (chunk.tiling.buffers == 0) return write_unstaged(chunk);
+      }
+      write_chunk(chunk, scratch);
+    });
     if (targets_.are_classes() && !selects_points()) write_points(scratch);
   }
 
@@ -54,7 +69,7 @@ class Gradient {
       store(own_ + slot, grad * own);
       // Near a probability of 1, expm1 keeps the digits. Only a peak can be that likely.
       store(likely_ + slot, at(peak_) | (log_p <= Vec<C>(-std::numbers::ln2_v<C>)));
-      store(at_likely_ + slot, grad * (mass * exp_nonpositive<1>(log_p) + (mass - own)));
+      store(at_likely_ + slot, grad * (mass * expm1_nonpositive(log_p) + (mass - own)));
       return grad * mass * exp_nonpositive(log_p);
     },
                  next_targets, next_targets.second_half(), tile_.lookahead(loss.peaks, 1),
@@ -67,14 +82,29 @@ class Gradient {
                     share - load<C>(own_ + slot));
   }
 
+  void write_unstaged(const Tile& chunk) {
+    with_row_type<C>(chunk.tiling, call_.result, [&]<class T>() {
+      const RowsOf<C, T> logits = rows_in<T>(chunk, call_.loss.input);
+      const Pipeline<C, T> pipeline{.passes = kWrites,
+                                    .count = chunk.count,
+                                    .segments = {chunk.length, 1, chunk.length},
+                                    .summaries = {peak_, factor_, 1},
+                                    .result = rows_in<T>(chunk, call_.result),
+                                    .streams = chunk.tiling.streams};
+      flow<kWrites>(pipeline, 0, chunk.count, ShareStages<RowsOf<C, T>>{{}, logits},
+                    logits.lookahead());
+    });
+  }
+
   void write_chunk(const Tile& chunk, Scratch<C>& scratch) const {
     const auto logits = chunk.read(call_.loss.input, scratch[kLogits]);
     const auto write_with = [&](const auto& amend) {
       chunk.write(call_.result, scratch[kLogits],
                   [logits, amend, this](Strand strand) SOFTMAX_EXT_INLINE {
-        return [x = logits(strand), peak = Tile::get(peak_, strand),
-                factor = Tile::get(factor_, strand),
-                live = Tile::get(points_.position, strand) != Vec<C>(Points<C>::kIgnored),
+        return [x = logits(strand), peak = statistic_of<Tile::kRows>(peak_, strand),
+                factor = statistic_of<Tile::kRows>(factor_, strand),
+                live = statistic_of<Tile::kRows>(points_.position, strand) !=
+                       Vec<C>(Points<C>::kIgnored),
                 amend = amend(strand)](int64_t at) SOFTMAX_EXT_INLINE {
           return amend(at, x(at), exp_nonpositive(x(at) - peak) * factor) & live;
         };
@@ -95,8 +125,8 @@ class Gradient {
       return write_with([](Strand) { return [](int64_t, Vec<C>, Vec<C> share) { return share; }; });
     }
     write_with([spread = targets_.spread(chunk, scratch), this](Strand strand) SOFTMAX_EXT_INLINE {
-      return [spread = spread(strand), grad = Tile::get(grad_, strand)](int64_t at, Vec<C>,
-                                                                        Vec<C> share)
+      return [spread = spread(strand), grad = statistic_of<Tile::kRows>(grad_, strand)](
+                 int64_t at, Vec<C>, Vec<C> share)
                  SOFTMAX_EXT_INLINE { return share - grad * spread(at); };
     });
   }
@@ -117,7 +147,7 @@ class Gradient {
   const CrossEntropyBackward& call_;
   const Targets<C>& targets_;
   const Tile& tile_;
-  const C *grad_, *peak_, *log_sum_;
+  C *grad_, *peak_, *log_sum_;
   PerLine<C> buffers_[3], mass_[1];
   PerLine<C> factor_;              // Of exp(x - peak).
   PerLine<C> own_;                 // The mass on the line's class, times its gradient.
@@ -130,11 +160,12 @@ template <class C>
 void run_in(const CrossEntropyBackward& call) {
   const Targets<C> targets(call.loss);
   const C smoothing_mass = targets.smoothing_mass();
-  const Tiling tiling = choose_tiling<C>(call.loss.shape, call.loss.input, targets.work());
+  const Tiling tiling =
+      choose_tiling<C>(call.loss.shape, call.loss.input, targets.work(call.result));
   traverse<C>(call.loss.shape, tiling, [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
     targets.each_part(tile, [&](const Tile& part, bool ignored) {
       if (!ignored) return Gradient<Tile>(call, targets, part).write(smoothing_mass, scratch);
-      each_chunk(part, scratch, 1, [&](const Tile& chunk, Scratch<C>& scratch) {
+      each_chunk(part, scratch, tiling.buffers, [&](const Tile& chunk, Scratch<C>& scratch) {
         chunk.fill_zeros(call.result, scratch[kLogits]);
       });
     });

@@ -69,10 +69,9 @@ SOFTMAX_EXT_INLINE inline Vec<C> minus_ln2_times(Vec<C> n, Vec<C> x) {
 #endif
 }
 
-// exp(x) - Minus for x <= 0, as 2^n * exp(r). The relative error is at most (2 + |x| / 6) eps.
-// exp(0) is exactly 1, a result below the smallest normal number is 0, and NaN stays NaN.
-template <int Minus = 0, class C>
-SOFTMAX_EXT_INLINE inline Vec<C> exp_nonpositive(Vec<C> x) {
+// exp(x) - Minus as 2^n * exp(r), for a whole n.
+template <int Minus, class C>
+SOFTMAX_EXT_INLINE inline Vec<C> exp_from_series(Vec<C> x) {
   // At the floor, n plus the bias is 0: the bits of 2^n are then those of zero.
   x = clamp_min(x, Vec<C>(-kExponentBias<C> * std::numbers::ln2_v<C>));
   const Vec<C> rounder(kRounder<C> + kExponentBias<C>);
@@ -86,6 +85,57 @@ SOFTMAX_EXT_INLINE inline Vec<C> exp_nonpositive(Vec<C> x) {
   } else {
     return fmadd(series * r, power, power - Vec<C>(Minus));
   }
+}
+
+#ifdef CPU_CAPABILITY_AVX512
+// One instruction looks up a table of two vectors. This one has the powers of 2 from 1 up to 2.
+template <class C>
+inline constexpr auto kRootsOfTwo = [] {
+  std::array<C, 2 * kLanes<C>> roots;
+  for (size_t i = 0; i < roots.size(); ++i) {
+    long double sum = 1;
+    for (int k = 24; k > 0; --k)
+      sum = 1 + sum * std::numbers::ln2_v<long double> * i / roots.size() / k;
+    roots[i] = sum;
+  }
+  return roots;
+}();
+
+// As kExpSeries, for the r that the table leaves. They give exp(r) to 5.4e-8 and 7e-18.
+template <class C>
+inline constexpr std::array<float, 2> kShortExpSeries = {1.00001468f, 0.50000056f};
+template <>
+inline constexpr std::array<double, 6> kShortExpSeries<double> = {
+    1.00000000000000223,   0.499999999999997144,   0.166666666628492938,
+    0.0416666666831273678, 0.00833349619203206385, 0.00138887700608133626};
+
+// exp(x) as 2^n * exp(r), where the fraction of n comes from the table.
+template <class C>
+SOFTMAX_EXT_INLINE inline Vec<C> exp_from_table(Vec<C> x) {
+  const C* const roots = kRootsOfTwo<C>.data();
+  x = clamp_min(x, Vec<C>(-kExponentBias<C>));
+  const Vec<C> rounder(C(1.5) * kRounder<C> / kRootsOfTwo<C>.size());
+  const Vec<C> biased = fmadd(x, Vec<C>(std::numbers::log2e_v<C>), rounder), n = biased - rounder;
+  const Vec<C> r = minus_ln2_times(n, x);
+  const Vec<C> root = look_up(load<C>(roots), load<C>(roots + kLanes<C>), biased);
+  return times_two_to_floor(fmadd(polynomial(r, kShortExpSeries<C>), r * root, root), n);
+}
+#endif
+
+// exp(x) for x <= 0. The relative error is at most (2 + |x| / 6) eps. exp(0) is exactly 1, a result
+// below the smallest normal number is 0, and NaN stays NaN.
+template <class C>
+SOFTMAX_EXT_INLINE inline Vec<C> exp_nonpositive(Vec<C> x) {
+#ifdef CPU_CAPABILITY_AVX512
+  return exp_from_table(x);
+#else
+  return exp_from_series<0>(x);
+#endif
+}
+
+template <class C>
+SOFTMAX_EXT_INLINE inline Vec<C> expm1_nonpositive(Vec<C> x) {
+  return exp_from_series<1>(x);
 }
 
 // Taylor's series of (2 * atanh(s) / s - 2) / s^2 in s^2, enough for |s| <= 0.172.

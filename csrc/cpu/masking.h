@@ -54,8 +54,8 @@ class Visibility {
     });
 
     const auto visible = [keep, masked, last_seen = +last_seen](Strand strand) SOFTMAX_EXT_INLINE {
-      return [masked, mask = keep(strand), last = Tile::get(last_seen, strand)](int64_t at)
-                 SOFTMAX_EXT_INLINE {
+      return [masked, mask = keep(strand),
+              last = statistic_of<Tile::kRows>(last_seen, strand)](int64_t at) SOFTMAX_EXT_INLINE {
         const Vec<C> seen = Tile::Sweep::position(at) <= last;
         return masked ? seen & mask(at) : seen;
       };

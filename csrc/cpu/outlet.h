@@ -1,58 +1,46 @@
-// Writes rows to memory in aligned vectors, which never straddle two cache lines and can be
+// Writes runs to memory in aligned vectors, which never straddle two cache lines and can be
 // streamed.
 #pragma once
 
-#include <algorithm>
-
-#include "tuning.h"
 #include "vec.h"
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
 
-// A row's vectors are shifted back to where they are aligned. Its first is then a seam, which also
-// ends the row before.
+// A run's vectors are shifted back to where they are aligned. Its first is then a seam, which also
+// ends the run before.
 //
-// make(at) gives the row's vector at an element. A row is longer than a vector. It is begun, then
-// put at each multiple of a vector between its first and its last, and then ended.
+// make(at) gives the run's vector at an element, and may read it where it will be written. A run is
+// longer than a vector. It is aimed at and begun, then put at each multiple of a vector between its
+// first and its last, and then ended.
 template <class C, class T>
 class Outlet {
  public:
-  Outlet(T* first, int64_t pitch, int64_t count, int64_t length, bool streams)
-      : row_(first), pitch_(pitch), left_(count), length_(length), streams_(streams) {}
+  explicit Outlet(bool streams) : streams_(streams) {}
+
+  // With `is_followed`, the next run starts where this one ends.
+  SOFTMAX_EXT_INLINE void aim(T* run, int64_t length, bool is_followed) {
+    run_ = run, length_ = length, back_ = misalignment(run);
+    follows_ = std::exchange(is_followed_, is_followed);
+  }
 
   SOFTMAX_EXT_INLINE void begin(const auto& make) {
-    back_ = misalignment(row_);
-    if (continues_) return write(row_ - back_, splice(tail_, make(0), lanes - back_));
-    write_ends(row_, make(0), 0, lanes - back_);
+    head_ = make(0);
+    const Vec<C> before = std::exchange(tail_, make(length_ - lanes));
+    if (follows_) write(run_ - back_, splice(before, head_, lanes - back_));
   }
 
   template <int N>
   SOFTMAX_EXT_INLINE void put(int64_t at, const auto& make) const {
-    at -= back_;
-    if constexpr (N == 1) {
-      write(row_ + at, make(at));
-    } else {
-#pragma GCC unroll 4
-      for (int i = 0; i < N; i += 2, at += 2 * lanes) write(row_ + at, make(at), make(at + lanes));
-    }
+    [&]<int... I>(std::integer_sequence<int, I...>) SOFTMAX_EXT_INLINE {
+      write(run_ + at - back_, make(at - back_ + I * lanes)...);
+    }(std::make_integer_sequence<int, N>());
   }
 
-  SOFTMAX_EXT_INLINE void end(const auto& make) {
+  SOFTMAX_EXT_INLINE void end(const auto& make) const {
     if (const int64_t at = (length_ - 1) & -lanes; at - back_ + lanes <= length_) put<1>(at, make);
-    tail_ = make(length_ - lanes);
-    continues_ = --left_ > 0 && pitch_ == length_;
-    if (!continues_)
-      write_ends(row_ + length_ - lanes, tail_, lanes - misalignment(row_ + length_), lanes);
-    row_ += pitch_;
-  }
-
-  // All of that, calling touch(at) before each step of kUnroll vectors.
-  SOFTMAX_EXT_INLINE void write_row(const auto& make, const auto& touch) {
-    begin(make);
-    int64_t at = lanes;
-    for (; at + kUnroll * lanes < length_; at += kUnroll * lanes) touch(at), put<kUnroll>(at, make);
-    for (; at + lanes < length_; at += lanes) put<1>(at, make);
-    end(make);
+    if (!follows_) write_ends(run_, head_, 0, lanes - back_);
+    T* const end = run_ + length_;
+    if (!is_followed_) write_ends(end - lanes, tail_, lanes - misalignment(end), lanes);
   }
 
  private:
@@ -75,10 +63,10 @@ class Outlet {
     for (int64_t i = from; i < to; ++i) target[i] = elements[i];
   }
 
-  T* row_;
-  int64_t pitch_, left_, length_, back_ = 0;
-  bool streams_, continues_ = false;
-  Vec<C> tail_;
+  T* run_ = nullptr;
+  int64_t length_ = 0, back_ = 0;
+  bool streams_, follows_ = false, is_followed_ = false;
+  Vec<C> head_, tail_;
 };
 
 }  // namespace softmax_ext::cpu::CPU_CAPABILITY

@@ -1,15 +1,25 @@
-// The statistics of the chunks of some long lines, while they are merged. A lane is a line.
+// The statistics of the chunks of some long lines, while they are merged. A lane is a line, or
+// else all the lanes hold segments of one row, and a vector of those counts as a chunk.
 #pragma once
 
 #include "vec.h"
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
 
+enum { kPeak, kSum };
+
 template <class C>
 struct Partials {
   C* data;
-  int64_t chunks, statistics, slots;
-  int64_t lines;  // How many lanes are in use.
+  int64_t chunks, chunk_pitch, statistic_pitch;
+  int64_t lines;         // How many lanes may be touched.
+  int64_t segments = 0;  // Of the one row.
+
+  // Each statistic must have room for whole vectors.
+  static Partials of_row(C* data, int64_t statistic_pitch, int64_t segments) {
+    constexpr int64_t lanes = kLanes<C>;
+    return {data, (segments + lanes - 1) / lanes, lanes, statistic_pitch, lanes, segments};
+  }
 
   Vec<C> operator()(int64_t chunk, int64_t statistic) const {
     return Vec<C>::loadu(at(chunk, statistic), lines);
@@ -26,11 +36,11 @@ struct Partials {
   }
 
   Vec<C> largest(int64_t statistic) const {
-    Vec<C> result = (*this)(0, statistic);
-    for (int64_t chunk = 1; chunk < chunks; ++chunk) {
-      result = clamp_min(result, (*this)(chunk, statistic));
+    Vec<C> result(-kInfinity<C>);
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      result = Larger()(result, used(chunk, (*this)(chunk, statistic), -kInfinity<C>));
     }
-    return result;
+    return segments ? folded(result, Larger()) : result;
   }
 
   // Kahan's sum of term(chunk), in order, since there may be millions of chunks.
@@ -38,12 +48,12 @@ struct Partials {
   Vec<C> sum(const Term& term) const {
     Vec<C> total(0), excess(0);
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-      const Vec<C> corrected = term(chunk) - excess, next = total + corrected;
+      const Vec<C> corrected = used(chunk, term(chunk), 0) - excess, next = total + corrected;
       // An infinite total has no excess, and must not turn into NaN.
       excess = ((next - total) - corrected) & (next.abs() < Vec<C>(kInfinity<C>));
       total = next;
     }
-    return total;
+    return segments ? folded(total, Add()) : total;
   }
 
   // Gives every chunk the sum of a statistic over all of them.
@@ -54,7 +64,14 @@ struct Partials {
 
  private:
   C* at(int64_t chunk, int64_t statistic) const {
-    return data + (chunk * statistics + statistic) * slots;
+    return data + chunk * chunk_pitch + statistic * statistic_pitch;
+  }
+
+  // The values, with `padding` in the lanes beyond the last segment.
+  Vec<C> used(int64_t chunk, Vec<C> values, C padding) const {
+    if (!segments || chunk + 1 < chunks) return values;
+    const Vec<C> left(segments - chunk * kLanes<C>);
+    return select(lane_numbers<C>() < left, values, Vec<C>(padding));
   }
 };
 

@@ -1,144 +1,162 @@
-// The inner loop for plain rows, in which three advance together: a later row is scanned for its
-// peak, one is summed, and an earlier one is written. So loads, arithmetic and stores overlap, and
-// nothing waits for a row's lanes to be folded.
-//
-// A kernel's stages are a class with these members, where f(at) is a row's vector at an element:
-//   logits(row)                   f, whose peak is wanted. Without it there is no first stage
-//   terms(row, peak)              f, which is summed, and may be a Pair
-//   keep(row)                     takes (at, term)
-//   statistic(sum)                what result() needs of the sum
-//   result(row, peak, statistic)  f, which is written
+// The order in which the segments of some rows go through their stages.
 #pragma once
 
-#include "outlet.h"
-#include "sweep.h"
+#include <optional>
+
+#include "stages.h"
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
 
-// Rows in a tensor or in scratch, in the dtype that they have there.
+// Makes each segment's peak and sum hold for the whole row.
+template <class C>
+using Merge = void (*)(const Partials<C>&);
+
+// Some rows, or a chunk of each, and where their results go.
 template <class C, class T>
-struct RowsOf {
-  using Compute = C;
-  T* data;
-  int64_t pitch;
+struct Pipeline {
+  int passes;  // kSums, kWrites or both. Only whole rows can have both.
+  int64_t count;
+  Segments<C> segments;
+  Summaries<C> summaries;
+  RowsOf<C, T> result{};
+  bool streams = false;
+  Merge<C> merge = nullptr;
+  std::optional<Kept<C>> kept{};
 
-  SOFTMAX_EXT_INLINE auto operator()(int64_t row) const {
-    return [first = data + row * pitch](int64_t at)
-               SOFTMAX_EXT_INLINE { return load<C>(first + at); };
-  }
-
-  Lookahead<C> lookahead() const {
-    constexpr int64_t bytes = sizeof(T);
-    return {reinterpret_cast<uintptr_t>(data) + kPipelineAheadBytes, pitch * bytes, bytes};
-  }
+  bool keeps_in_result() const { return kept && static_cast<void*>(kept->data) == result.data; }
+  bool is_short() const { return passes == (kSums | kWrites) && are_short<C>(segments.length); }
 };
 
-// Of N vectors, lane by lane. Inside flow(), clang would look for logits() even where it is not
-// called.
-template <int N, class C>
-SOFTMAX_EXT_INLINE inline Vec<C> largest_logits(const auto& stages, int64_t row, int64_t at) {
-  return unrolled<N, kLanes<C>>(at, stages.logits(row), kDiscard({}), Larger());
+// A row is written while the next is summed, each segment beside the one below it. The ring has a
+// slot to spare, so a segment's terms go where the last step has just read.
+//
+// `row` counts the rows that are summed, if any are. Everything comes by value, so that stores
+// cannot alias it.
+template <int Active, class C, class T, class Kernel, class... Lookaheads>
+__attribute__((noinline)) void flow(const Pipeline<C, T> pipeline, int64_t row, const int64_t end,
+                                    const Kernel stages, const Lookaheads... ahead) {
+  constexpr bool sums = Active & kSums, writes = Active & kWrites;
+  constexpr int64_t lag = sums && writes;
+  const Segments<C> segments = pipeline.segments;
+  const auto [peaks, summaries, pitch] = pipeline.summaries;
+  const int64_t parts = segments.count, size = segments.size, slots = parts + 1;
+  const bool is_end_to_end = pipeline.result.pitch == segments.length;
+  const bool keeps_in_result = pipeline.keeps_in_result();
+  const auto lines_to_write = keeps_in_result || (writes && !pipeline.streams)
+                                  ? pipeline.result.lookahead()
+                                  : Lookahead<C>::none(peaks);
+  Outlet<C, T> outlet(pipeline.streams);
+
+  Step<C> step;
+  bool is_scanned = false;
+  for (int64_t slot = row * parts % slots; row < end; ++row) {
+    for (int64_t part = 0; part < parts; ++part) {
+      const bool ends_row = part + 1 == parts, is_final = ends_row && row + 1 == end;
+      const int64_t begin = part * size, next_slot = slot + 1 < slots ? slot + 1 : 0;
+      step.length = segments.size_of(part);
+      step.fresh = RowSweep<C>::fresh_lanes(step.length);
+      step.later = step.now = {row, begin, slot};
+      step.earlier = {row - lag, begin, lag ? next_slot : slot};
+      slot = next_slot;
+
+      // A segment is scanned by the step before, unless their lengths differ.
+      if (sums && Kernel::kHasPeaks && !is_scanned) {
+        step.peak = advance<kScans, false>(stages, step, outlet, []<int>(int64_t) {}).later_peak;
+      }
+      is_scanned = !is_final && segments.size_of(ends_row ? 0 : part + 1) == step.length;
+      if (is_scanned) step.later = ends_row ? Segment{row + 1} : Segment{row, begin + size};
+
+      if (writes) {
+        const int64_t index = step.earlier.row * pitch + part;
+        step.earlier_peak = Vec<C>(peaks[index]);
+        step.earlier_statistic = stages.statistic(Vec<C>(summaries[index]));
+        outlet.aim(pipeline.result.first(step.earlier), step.length,
+                   !ends_row || (is_end_to_end && !is_final));
+      }
+      const int64_t lead = sums && Kernel::kHasPeaks, written = keeps_in_result ? row : row - lag;
+      const Segment front = parts > 1 ? Segment{row, begin + lead * size} : Segment{row + lead};
+      const Findings<C> found = advance<(sums ? kScans : 0) | Active, false>(
+          stages, step, outlet, [&]<int N>(int64_t at) SOFTMAX_EXT_INLINE {
+        if (sums) (ahead.template touch<N, kL1>(front.row, front.begin + at), ...);
+        // What the last stage reads has left L1. Beside two inputs, there is no room to fetch it.
+        if constexpr (writes && requires { stages.keep.data; }) {
+          RowsOf<C, C>{stages.keep(step.earlier).data}.lookahead().template touch<N, kL1>(0, at);
+        } else if (writes && (!sums || sizeof...(ahead) == 1)) {
+          (ahead.template touch<N, kL1>(step.earlier.row, begin + at), ...);
+        }
+        lines_to_write.template touch<N, kL1>(written, begin + at);
+      });
+      if (sums) {
+        peaks[row * pitch + part] = first_lane(std::exchange(step.peak, found.later_peak));
+        summaries[row * pitch + part] = first_lane(found.summary);
+      }
+    }
+    if (lag && parts > 1) pipeline.merge(pipeline.summaries.partials(row, parts));
+  }
 }
 
-// Everything comes by value, so that stores cannot alias it.
-template <bool Short, class C, class T, class Stages, class... Lookaheads>
-__attribute__((noinline)) void flow(const int64_t count, const int64_t length,
-                                    const RowsOf<C, T> result, const bool streams,
-                                    const Stages stages, const Lookaheads... ahead) {
-  using Sum = decltype(stages.terms(0, Vec<C>())(0));
-  constexpr bool has_peaks = requires { stages.logits(0); };
-  constexpr int64_t lanes = kLanes<C>, step = kUnroll * lanes, ring = 4 * kShortRowLag;
-  const int64_t lag = Short ? kShortRowLag : 1, last = length - lanes;
-  const int64_t steps_end = lanes + (last - 1) / step * step;
+// Folding its lanes takes longer than a short row does, so the stages of those are further apart.
+template <class C, class T, class Kernel, class... Lookaheads>
+__attribute__((noinline)) void flow_short(const Pipeline<C, T> pipeline, const Kernel stages,
+                                          const Lookaheads... ahead) {
+  constexpr int64_t lag = kShortRowLag, ring = 4 * lag;
+  const int64_t count = pipeline.count, length = pipeline.segments.length;
   const Vec<C> fresh = RowSweep<C>::fresh_lanes(length);
+  const bool is_end_to_end = pipeline.result.pitch == length;
   Vec<C> peaks[ring], statistics[ring];  // Of the rows under way.
-  Outlet<C, T> outlet(result.data, result.pitch, count, length, streams);
-  const auto lines_to_write = streams ? Lookahead<C>::none(peaks) : result.lookahead();
+  const auto lines_to_write =
+      pipeline.streams ? Lookahead<C>::none(peaks) : pipeline.result.lookahead();
+  Outlet<C, T> outlet(pipeline.streams);
 
-  const auto advance = [&]<bool scans, bool sums, bool writes>(int64_t row) SOFTMAX_EXT_INLINE {
+  const auto take = [&]<int Active>(int64_t row) SOFTMAX_EXT_INLINE {
+    const auto whole = [](int64_t row) { return Segment{row, 0, row & (2 * lag - 1)}; };
+    const auto of = [](Vec<C>* values, int64_t row) -> Vec<C>& { return values[row & (ring - 1)]; };
     const int64_t later = row + lag, earlier = row - lag;
-    const auto term = stages.terms(row, peaks[row & (ring - 1)]);
-    const auto keep = stages.keep(row);
-    const auto make =
-        stages.result(earlier, peaks[earlier & (ring - 1)], statistics[earlier & (ring - 1)]);
-    Vec<C> peak(-kInfinity<C>);
-    const auto lead = [&]<int N>(int64_t at) SOFTMAX_EXT_INLINE {
-      if constexpr (has_peaks && scans) {
-        (ahead.template touch<N, kL1>(later, at), ...);
-        peak = Larger()(peak, largest_logits<N, C>(stages, later, at));
-      } else if constexpr (!has_peaks && sums) {
-        (ahead.template touch<N, kL1>(row, at), ...);
+    const Step<C> step{length,         fresh,          whole(later),       whole(row),
+                       whole(earlier), of(peaks, row), of(peaks, earlier), of(statistics, earlier)};
+    if (Active & kWrites) {
+      outlet.aim(pipeline.result.first(step.earlier), length, is_end_to_end && earlier + 1 < count);
+    }
+    const Findings<C> found =
+        advance<Active, true>(stages, step, outlet, [&]<int N>(int64_t at) SOFTMAX_EXT_INLINE {
+      if (Active & (Kernel::kHasPeaks ? kScans : kSums)) {
+        (ahead.template touch<N, kL1>(Kernel::kHasPeaks ? later : row, at), ...);
       }
-    };
-    const auto visit = [&]<int N>(int64_t at, Sum& sum) SOFTMAX_EXT_INLINE {
-      lead.template operator()<N>(at);
-      if (writes) {
-        lines_to_write.template touch<N, kL1>(earlier, at);
-        outlet.template put<N>(at, make);
-      }
-      if (sums) sum = sum + unrolled<N, lanes>(at, term, keep, Add());
-    };
-
-    // The first vector and the last, which overlaps the one before, and then those between.
-    Sum sum{};
-    lead.template operator()<1>(0), lead.template operator()<1>(last);
-    if (writes) outlet.begin(make);
-    if (sums) {
-      const Sum head = term(0), tail = term(last);
-      keep(0, head), keep(last, tail);
-      sum = head + (tail & fresh);
-    }
-    int64_t at = lanes;
-    // Each level of the sum takes few additions, which bounds the rounding error.
-    while (!Short && at < steps_end) {
-      Sum blocks{};
-      const int64_t blocks_end = std::min(steps_end, at + kSumBlock * kSumBlock * step);
-      do {
-        Sum block{};
-        const int64_t end = std::min(steps_end, at + kSumBlock * step);
-        do {
-          visit.template operator()<kUnroll>(at, block);
-        } while ((at += step) < end);
-        blocks = blocks + block;
-      } while (at < blocks_end);
-      sum = sum + blocks;
-    }
-    for (; at < last; at += lanes) visit.template operator()<1>(at, sum);
-    if (writes) outlet.end(make);
-    if (has_peaks && scans) peaks[later & (ring - 1)] = folded(peak, Larger());
-    if (sums) {
-      each_part([](Vec<C>& part) SOFTMAX_EXT_INLINE { part = folded(part, Add()); }, sum);
-      statistics[row & (ring - 1)] = stages.statistic(sum);
-    }
+      if (Active & kWrites) lines_to_write.template touch<N, kL1>(earlier, at);
+    });
+    if (Kernel::kHasPeaks && (Active & kScans)) of(peaks, later) = found.later_peak;
+    if (Active & kSums) of(statistics, row) = stages.statistic(found.summary);
   };
 
   // While the pipeline fills and empties, its stages go one by one.
   for (int64_t row = -lag; row < count + lag; ++row) {
-    for (; row >= lag && row + lag < count; ++row)
-      advance.template operator()<true, true, true>(row);
-    if (has_peaks && row + lag < count) advance.template operator()<true, false, false>(row);
-    if (row >= 0 && row < count) advance.template operator()<false, true, false>(row);
-    if (row >= lag) advance.template operator()<false, false, true>(row);
+    for (; row >= lag && row + lag < count; ++row) {
+      take.template operator()<kScans | kSums | kWrites>(row);
+    }
+    if (Kernel::kHasPeaks && row + lag < count) take.template operator()<kScans>(row);
+    if (row >= 0 && row < count) take.template operator()<kSums>(row);
+    if (row >= lag) take.template operator()<kWrites>(row);
   }
 }
 
-// Some rows, each longer than a vector, and where their results go.
+// The stage that comes first prefetches `ahead`.
 template <class C, class T>
-struct Pipeline {
-  int64_t count, length;
-  RowsOf<C, T> result;
-  bool streams;
+void run_long(const Pipeline<C, T>& pipeline, const auto& stages, const auto&... ahead) {
+  const int64_t count = pipeline.count, parts = pipeline.segments.count;
+  if (pipeline.passes == kSums) return flow<kSums>(pipeline, 0, count, stages, ahead...);
+  if (pipeline.passes == kWrites) return flow<kWrites>(pipeline, 0, count, stages, ahead...);
+  flow<kSums>(pipeline, 0, 1, stages, ahead...);
+  if (parts > 1) pipeline.merge(pipeline.summaries.partials(0, parts));
+  if (count > 1) flow<kSums | kWrites>(pipeline, 1, count, stages, ahead...);
+  flow<kWrites>(pipeline, count - 1, count, stages, ahead...);
+}
 
-  // The rows from one stage to the next.
-  int64_t lag() const {
-    return !kIsEmulated && length <= kShortRowVectors * kLanes<C> ? kShortRowLag : 1;
+template <class C, class T>
+void run_any(const Pipeline<C, T>& pipeline, const auto& stages, const auto&... ahead) {
+  if constexpr (!kIsEmulated) {
+    if (pipeline.is_short()) return flow_short(pipeline, stages, ahead...);
   }
-
-  // The first stage prefetches `ahead`.
-  void run(const auto& stages, const auto&... ahead) const {
-    lag() > 1 ? flow</*Short=*/!kIsEmulated>(count, length, result, streams, stages, ahead...)
-              : flow<false>(count, length, result, streams, stages, ahead...);
-  }
-};
+  run_long(pipeline, stages, ahead...);
+}
 
 }  // namespace softmax_ext::cpu::CPU_CAPABILITY

@@ -11,54 +11,154 @@ namespace softmax_ext::cpu::CPU_CAPABILITY {
 template <class C>
 bool suits_pipeline(const Shape& shape, int64_t banded_bytes = kMaxBandBytes) {
   const int64_t bytes = shape.length * sizeof(C);
-  const bool is_banded = bytes <= banded_bytes && is_band<C, true>(shape.length);
-  return shape.inner == 1 && !is_banded && bytes <= kMaxPipelinedBytes;
+  return shape.inner == 1 && !(bytes <= banded_bytes && is_band<C, true>(shape.length));
 }
 
-// Whether the operands all have one dtype, and rows with no gaps.
-bool are_alike(const Operand& first, const auto&... others) {
-  return first.step == 1 && ((others.step == 1 && others.dtype == first.dtype) && ...);
+template <class C>
+inline constexpr bool kReadsHalves = sizeof(C) == 4 && !kIsEmulated;
+
+// Whether the pipeline can use the operands where they lie: they have one dtype, and no gaps.
+template <class C>
+bool need_no_staging(const Operand& first, const auto&... others) {
+  const size_t bytes = c10::elementSize(first.dtype);
+  return (bytes == sizeof(C) || (bytes == 2 && kReadsHalves<C>)) && first.step == 1 &&
+         ((others.step == 1 && others.dtype == first.dtype) && ...);
 }
 
-// A tile's rows in such an operand.
+// Calls body<T>() with the type in which the pipeline meets an operand.
+template <class C>
+void with_row_type(const Tiling& tiling, const Operand& operand, const auto& body) {
+  if constexpr (kReadsHalves<C>) {
+    const auto dtype = tiling.buffers == 0 ? operand.dtype : c10::kFloat;
+    if (dtype == c10::kBFloat16) return body.template operator()<c10::BFloat16>();
+    if (dtype == c10::kHalf) return body.template operator()<c10::Half>();
+  }
+  body.template operator()<C>();
+}
+
 template <class T, class C>
 RowsOf<C, T> rows_in(const Tile<C, true>& tile, const Operand& operand) {
   const auto lines = tile.place(operand);
   return {static_cast<T*>(operand.data) + lines.origin + tile.begin, lines.line_stride};
 }
 
-// Calls body(pipeline, the rows of each input) for tiles that cover the shape. Rows that all have
-// one dtype and no gaps are used where they lie, and others are staged.
+// A tile's rows, where they lie or in a buffer.
+template <class T, class C>
+RowsOf<C, T> read_rows(const Tile<C, true>& tile, const Operand& operand, C* buffer) {
+  if constexpr (std::is_same_v<C, T>) {
+    const auto rows = tile.read(operand, buffer);
+    return {rows.data, rows.pitch};
+  } else {
+    return rows_in<T>(tile, operand);
+  }
+}
+
+// What a tile's rows leave between their sums and their results.
+template <class C>
+class Workspace {
+ public:
+  // Terms are kept for a `result`, if there is one and there is room. With `overlaps`, each row is
+  // written while the next is summed.
+  Workspace(const Tile<C, true>& tile, bool overlaps, const Operand* result)
+      : segments_(Segments<C>::of_row(tile.length, tile.tiling.segment_bytes)),
+        rows_(overlaps ? 1 : tile.count),
+        pitch_(ceil_div(segments_.count, kLanes<C>) * kLanes<C>),
+        overlaps_(overlaps),
+        borrowed_(result && segments_.count > 1 ? tile.borrow(*result) : std::nullopt),
+        kept_size_(result && !borrowed_ ? room_for_terms(tile) : 0),
+        memory_(1, 2 * rows_ * pitch_ + kept_size_) {}
+
+  template <class T>
+  Pipeline<C, T> pipeline(int passes, const Tile<C, true>& chunk) {
+    return {.passes = passes,
+            .count = chunk.count,
+            .segments = segments_.of(chunk.length),
+            .summaries = summaries(overlaps_ ? 0 : chunk.begin / segments_.size),
+            .kept = kept(chunk.begin)};
+  }
+
+  // Merges each row's segments, and returns where the first of each now has the result.
+  Summaries<C> merged(Merge<C> merge) {
+    const Summaries<C> all = summaries(0);
+    for (int64_t row = 0; row < rows_ && segments_.count > 1; ++row) {
+      merge(all.partials(row, segments_.count));
+    }
+    return all;
+  }
+
+ private:
+  int64_t room_for_terms(const Tile<C, true>& tile) const {
+    const int64_t ring = are_short<C>(tile.length) ? 2 * kShortRowLag : segments_.count + 1;
+    const int64_t size = overlaps_ ? ring * segments_.pitch() : tile.buffer_size();
+    return size * sizeof(C) <= kMaxKeptBytes ? size : 0;
+  }
+
+  Summaries<C> summaries(int64_t first) {
+    return {memory_[0] + first, memory_[0] + rows_ * pitch_ + first, overlaps_ ? 0 : pitch_};
+  }
+
+  std::optional<Kept<C>> kept(int64_t begin) {
+    if (borrowed_) return Kept<C>{borrowed_->data + begin, borrowed_->pitch, 1, 0};
+    if (kept_size_ == 0) return std::nullopt;
+    C* const room = memory_[0] + 2 * rows_ * pitch_;
+    if (overlaps_) return Kept<C>{room, 0, 0, segments_.pitch()};
+    return Kept<C>{room + begin, kept_size_ / rows_, 1, 0};
+  }
+
+  Segments<C> segments_;
+  int64_t rows_, pitch_;
+  bool overlaps_;
+  std::optional<Strands<C, true>> borrowed_;
+  int64_t kept_size_;
+  Scratch<C> memory_;
+};
+
+// Calls body(pipeline, the rows of each input) until the result is written. Whole rows take one
+// call. Rows in chunks take one to sum each chunk, and then one to write it.
 template <class C, class... Inputs>
-void each_pipeline(const Shape& shape, const Operand& result, const auto& body,
-                   const Inputs&... inputs) {
+void each_pipeline(const Shape& shape, const Operand& result, Merge<C> merge, bool keeps_terms,
+                   const auto& body, const Inputs&... inputs) {
+  using Rows = Tile<C, true>;
   constexpr int64_t arity = sizeof...(Inputs);
   const std::array<const Operand*, arity> operands{&inputs...};
-  const bool direct =
-      (!kIsEmulated || c10::elementSize(result.dtype) == sizeof(C)) && are_alike(result, inputs...);
+  const int64_t buffers = need_no_staging<C>(result, inputs...) ? 0 : arity + 1;
   const Tiling tiling =
       choose_tiling<C>(shape, *operands[0],
-                       {.buffers = direct ? 0 : arity + 1, .result = &result, .whole_rows = true});
+                       {.buffers = buffers,
+                        .segment_bytes = keeps_terms ? kKeptSegmentBytes : kSegmentBytes,
+                        .result = &result,
+                        .inputs = arity});
 
-  const auto in_place = [&](const Tile<C, true>& tile) {
-    with_floats(result.data, result.dtype, [&]<class T>(T*) {
-      if constexpr (std::is_same_v<T, C> || (sizeof(T) == 2 && sizeof(C) == 4 && !kIsEmulated)) {
-        body(Pipeline<C, T>{tile.count, tile.length, rows_in<T>(tile, result), tiling.streams},
-             rows_in<T>(tile, inputs)...);
-      }
-    });
-  };
-  const auto staged = [&](const Tile<C, true>& tile, Scratch<C>& scratch) {
-    const auto rows_of = [](Strands<C, true> rows) { return RowsOf<C, C>{rows.data, rows.pitch}; };
-    const auto read =
-        tabulate<arity>([&](size_t i) { return rows_of(tile.read(*operands[i], scratch[i])); });
-    tile.write_through(result, scratch[arity], [&](Strands<C, true> written) {
-      const Pipeline<C, C> pipeline{tile.count, tile.length, rows_of(written), /*streams=*/false};
-      std::apply([&](auto... rows) { body(pipeline, rows...); }, read);
-    });
-  };
-  each_tile<C, true>(shape, tiling, [&](const Tile<C, true>& tile, Scratch<C>& scratch) {
-    direct ? in_place(tile) : staged(tile, scratch);
+  each_tile<C, true>(shape, tiling, [&](const Rows& tile, Scratch<C>& scratch) {
+    const bool is_whole = tiling.chunks.parts() == 1;
+    Workspace<C> workspace(tile, /*overlaps=*/is_whole, keeps_terms ? &result : nullptr);
+    const auto send = [&](int passes, const Rows& chunk, Scratch<C>& scratch) {
+      with_row_type<C>(tiling, result, [&]<class T>() {
+        Pipeline<C, T> pipeline = workspace.template pipeline<T>(passes, chunk);
+        pipeline.result = rows_in<T>(chunk, result);
+        pipeline.streams = tiling.streams;
+        pipeline.merge = merge;
+        const bool reads = passes != kWrites || !pipeline.kept;
+        const auto rows = tabulate<arity>([&](size_t i) {
+          return reads ? read_rows<T>(chunk, *operands[i], scratch[i]) : pipeline.result;
+        });
+        const auto run = [&] { std::apply([&](auto... each) { body(pipeline, each...); }, rows); };
+        if (buffers == 0 || passes == kSums) return run();
+        if constexpr (std::is_same_v<C, T>) {
+          chunk.write_through(result, scratch[arity], [&](Strands<C, true> written) {
+            pipeline.result = {written.data, written.pitch};
+            run();
+          });
+        }
+      });
+    };
+    if (is_whole) return send(kSums | kWrites, tile, scratch);
+    each_chunk(tile, scratch, buffers,
+               [&](const Rows& chunk, Scratch<C>& scratch) { send(kSums, chunk, scratch); });
+    workspace.merged(merge);
+    each_chunk(tile, scratch, buffers,
+               [&](const Rows& chunk, Scratch<C>& scratch) { send(kWrites, chunk, scratch); },
+               /*backwards=*/true);
   });
 }
 

@@ -13,7 +13,8 @@ template <class C>
 class Scratch {
  public:
   Scratch(int64_t count, int64_t size)
-      : size_((size + kAlignment - 1) & -kAlignment), memory_(count * size_ + kAlignment) {}
+      : size_(count ? (size + kAlignment - 1) & -kAlignment : 0),
+        memory_(count * size_ + kAlignment) {}
 
   C* operator[](int64_t buffer) {
     const auto misalignment = reinterpret_cast<uintptr_t>(memory_.data()) % kCacheLineBytes;

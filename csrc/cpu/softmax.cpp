@@ -44,18 +44,16 @@ typename Tile::Values load_logits(const Softmax& call, const Visibility<Tile>& v
   return logits;
 }
 
-// Writes finish(strand)(held value), where the far part holds `hidden` throughout. `inputs` are
-// what the next chunk will be loaded from.
+// Writes finish(strand)(held value), where the far part holds `hidden` throughout.
 template <class Tile, class C, class Finish>
 SOFTMAX_EXT_INLINE inline void write_output(const Softmax& call, const Tile& tile,
                                             Scratch<C>& scratch, typename Tile::Values held,
-                                            C hidden, const Finish& finish, const auto&... inputs) {
+                                            C hidden, const Finish& finish) {
   const Visibility visibility(tile, call.masking);
-  visibility.near().write_last(call.output, scratch[kValues],
-                               [=](Strand strand) SOFTMAX_EXT_INLINE {
+  visibility.near().write(call.output, scratch[kValues], [=](Strand strand) SOFTMAX_EXT_INLINE {
     return [x = held(strand), finish = finish(strand)](int64_t at)
                SOFTMAX_EXT_INLINE { return finish(x(at)); };
-  }, inputs...);
+  });
   if (const Tile far = visibility.far(); far.length > 0) {
     far.write(call.output, scratch[kValues], [&](Strand strand) {
       return [value = finish(strand)(Vec<C>(hidden))](int64_t) { return value; };
@@ -91,16 +89,7 @@ struct Probabilities {
     return held;
   }
 
-  // Each chunk keeps its own peak, and gets the line's sum relative to that.
-  void merge(const Partials<C>& partials) const {
-    const Vec<C> peak = partials.largest(kPeak);
-    const auto weight = [&](int64_t chunk) {
-      return exp_nonpositive(partials(chunk, kPeak) - peak);
-    };
-    const Vec<C> sum =
-        partials.sum([&](int64_t chunk) { return partials(chunk, kSum) * weight(chunk); });
-    partials.set(kSum, [&](int64_t chunk) { return sum / weight(chunk); });
-  }
+  void merge(const Partials<C>& partials) const { merge_exponentials(partials); }
 
   bool holds_exponentials(const Tile& tile) const {
     return tile.tiling.chunks.parts() == 1 || tile.begin < kept_end || tile.borrow(call.output);
@@ -120,16 +109,17 @@ struct Probabilities {
       return call.masking.safe ? factor & (sum != Vec<C>(0)) : factor;
     });
     if (!holds_exponentials(tile)) {
-      return write_output(
-          call, tile, scratch, held, -kInfinity<C>,
-          [peaks = +stats[kPeak], factors = +factors](Strand strand) SOFTMAX_EXT_INLINE {
-        return [peak = Tile::get(peaks, strand), factor = Tile::get(factors, strand)](Vec<C> x)
+      return write_output(call, tile, scratch, held, -kInfinity<C>,
+                          [peaks = +stats[kPeak], factors = +factors](Strand strand)
+                              SOFTMAX_EXT_INLINE {
+        return [peak = statistic_of<Tile::kRows>(peaks, strand),
+                factor = statistic_of<Tile::kRows>(factors, strand)](Vec<C> x)
                    SOFTMAX_EXT_INLINE { return exp_nonpositive(x - peak) * factor; };
-      }, call.input);
+      });
     }
     write_output(call, tile, scratch, held, C(0),
                  [factors = +factors](Strand strand) SOFTMAX_EXT_INLINE {
-      return [factor = Tile::get(factors, strand)](Vec<C> exponential)
+      return [factor = statistic_of<Tile::kRows>(factors, strand)](Vec<C> exponential)
                  SOFTMAX_EXT_INLINE { return exponential * factor; };
     });
   }
@@ -165,9 +155,10 @@ struct LogProbabilities {
     });
     write_output(call, tile, scratch, held, -kInfinity<C>,
                  [peaks = +stats[kPeak], log_sums = +log_sums](Strand strand) SOFTMAX_EXT_INLINE {
-      return [peak = Tile::get(peaks, strand), log_sum = Tile::get(log_sums, strand)](Vec<C> x)
+      return [peak = statistic_of<Tile::kRows>(peaks, strand),
+              log_sum = statistic_of<Tile::kRows>(log_sums, strand)](Vec<C> x)
                  SOFTMAX_EXT_INLINE { return (x - peak) - log_sum; };
-    }, call.input);
+    });
   }
 };
 
@@ -235,38 +226,38 @@ void normalise_bands(const Softmax& call, const Tile& tile, Scratch<C>& scratch)
                                   BandStatistic<C, Tile::kRows>{sums});
 }
 
-// Plain rows, as stages of the pipeline. Exponentials wait for their sum in a ring of rows.
+// Plain rows, as stages of the pipeline. Exponentials that cannot be kept are computed again.
 template <class Rows, class C = typename Rows::Compute>
-struct ProbabilityStages {
+struct ProbabilityStages : Stages<C> {
+  static constexpr bool kHasPeaks = true;
   Rows logits;
-  Strands<C, true> ring;
-  int64_t ring_rows;  // A power of two.
 
-  SOFTMAX_EXT_INLINE auto terms(int64_t row, Vec<C> peak) const {
-    return [x = logits(row), peak](int64_t at)
+  SOFTMAX_EXT_INLINE auto terms(Segment segment, Vec<C> peak) const {
+    return [x = logits(segment), peak](int64_t at)
                SOFTMAX_EXT_INLINE { return exp_nonpositive(x(at) - peak); };
   }
-  SOFTMAX_EXT_INLINE auto keep(int64_t row) const { return ring(Strand{row & (ring_rows - 1)}); }
   SOFTMAX_EXT_INLINE Vec<C> statistic(Vec<C> sum) const { return Vec<C>(1) / sum; }
-  SOFTMAX_EXT_INLINE auto result(int64_t row, Vec<C>, Vec<C> factor) const {
-    return [term = keep(row), factor](int64_t at) SOFTMAX_EXT_INLINE { return term(at) * factor; };
+  SOFTMAX_EXT_INLINE auto result(Segment segment, Vec<C> peak, Vec<C> factor) const {
+    return [term = terms(segment, peak), factor](int64_t at)
+               SOFTMAX_EXT_INLINE { return term(at) * factor; };
   }
 };
 
 template <class Rows, class C = typename Rows::Compute>
-struct LogProbabilityStages {
-  Rows logits;
+struct KeptProbabilityStages : ProbabilityStages<Rows> {
+  Kept<C> keep;
 
-  SOFTMAX_EXT_INLINE auto terms(int64_t row, Vec<C> peak) const {
-    return [x = logits(row), peak](int64_t at)
-               SOFTMAX_EXT_INLINE { return terms_of_rest(x(at) - peak); };
+  SOFTMAX_EXT_INLINE auto result(Segment segment, Vec<C>, Vec<C> factor) const {
+    return [term = keep(segment), factor](int64_t at)
+               SOFTMAX_EXT_INLINE { return term(at) * factor; };
   }
-  SOFTMAX_EXT_INLINE Vec<C> statistic(const Pair<Vec<C>>& sums) const {
-    return log1p_nonnegative(rest_from(sums));
-  }
-  SOFTMAX_EXT_INLINE auto keep(int64_t row) const { return kDiscard(Strand{row}); }
-  SOFTMAX_EXT_INLINE auto result(int64_t row, Vec<C> peak, Vec<C> log_sum) const {
-    return [x = logits(row), peak, log_sum](int64_t at)
+};
+
+template <class Rows, class C = typename Rows::Compute>
+struct LogProbabilityStages : RestStages<Rows> {
+  SOFTMAX_EXT_INLINE Vec<C> statistic(Vec<C> rest) const { return log1p_nonnegative(rest); }
+  SOFTMAX_EXT_INLINE auto result(Segment segment, Vec<C> peak, Vec<C> log_sum) const {
+    return [x = this->logits(segment), peak, log_sum](int64_t at)
                SOFTMAX_EXT_INLINE { return (x(at) - peak) - log_sum; };
   }
 };
@@ -274,13 +265,14 @@ struct LogProbabilityStages {
 template <class C>
 void normalise_rows(const Softmax& call) {
   const auto run = [&]<class Rows>(const auto& pipeline, Rows logits) {
-    if (call.log) return pipeline.run(LogProbabilityStages<Rows>{logits}, logits.lookahead());
-    const int64_t ring_rows = 2 * pipeline.lag(),
-                  pitch = ceil_div(pipeline.length, kLanes<C>) * kLanes<C>;
-    Scratch<C> ring(1, std::min(ring_rows, pipeline.count) * pitch);
-    pipeline.run(ProbabilityStages<Rows>{logits, {ring[0], pitch}, ring_rows}, logits.lookahead());
+    const Lookahead<C> ahead = logits.lookahead();
+    if (call.log) return run_any(pipeline, LogProbabilityStages<Rows>{{{}, logits}}, ahead);
+    const ProbabilityStages<Rows> stages{{}, logits};
+    if (!pipeline.kept) return run_long(pipeline, stages, ahead);
+    run_any(pipeline, KeptProbabilityStages<Rows>{stages, *pipeline.kept}, ahead);
   };
-  each_pipeline<C>(call.shape, call.output, run, call.input);
+  const Merge<C> merge = call.log ? merge_all_but_peak<C> : merge_exponentials<C>;
+  each_pipeline<C>(call.shape, call.output, merge, /*keeps_terms=*/!call.log, run, call.input);
 }
 
 template <class C>
@@ -291,10 +283,8 @@ void run_in(const Softmax& call) {
   const bool keeps_terms = call.log && is_band<C, true>(call.shape.length);
   const int64_t buffers = is_plain ? 1 + keeps_terms : kBufferCount;
   const bool only_bands = is_plain && (!call.log || call.shape.length >= kMinLogRowLength);
-  const Tiling tiling = choose_tiling<C>(call.shape, call.input,
-                                         {.buffers = buffers,
-                                          .only_bands = only_bands,
-                                          .result = call.masking.query ? nullptr : &call.output});
+  const Tiling tiling =
+      choose_tiling<C>(call.shape, call.input, {.buffers = buffers, .only_bands = only_bands});
   traverse<C>(call.shape, tiling, [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
     if (is_plain && Banded<Tile>::suits(tile)) return normalise_bands(call, tile, scratch);
     if (call.log) return normalise(tile, scratch, LogProbabilities<Tile>{call});

@@ -10,7 +10,8 @@ namespace softmax_ext::cpu::CPU_CAPABILITY {
 namespace {
 
 enum { kGrad, kOutput, kMask, kBufferCount };
-enum { kSum, kLive };
+// A gradient needs no peak. In its place, a line counts the entries that are not hidden.
+constexpr int kLive = kPeak;
 
 template <bool Log, class C>
 SOFTMAX_EXT_INLINE inline Vec<C> gradient(Vec<C> grad, Vec<C> output, Vec<C> sum) {
@@ -70,17 +71,17 @@ struct Gradient {
   void finish(const Tile& tile, Scratch<C>& scratch, Held held, Stats& stats) const {
     const Visibility visibility(tile, call.masking);
     visibility.apply(scratch[kMask], [&](const auto& hide) {
-      visibility.near().write_last(call.result, scratch[kGrad],
-                                   [=, sums = +stats[kSum], lives = +stats[kLive],
-                                    scale = Vec<C>(call.masking.scale)](Strand strand)
-                                       SOFTMAX_EXT_INLINE {
+      visibility.near().write(call.result, scratch[kGrad],
+                              [=, sums = +stats[kSum], lives = +stats[kLive],
+                               scale = Vec<C>(call.masking.scale)](Strand strand)
+                                  SOFTMAX_EXT_INLINE {
         return [g = held.grad(strand), y = held.output(strand), hide = hide(strand),
-                sum = Tile::get(sums, strand), scale,
-                live = Tile::get(lives, strand) != Vec<C>(0)](int64_t at) SOFTMAX_EXT_INLINE {
+                sum = statistic_of<Tile::kRows>(sums, strand), scale,
+                live = statistic_of<Tile::kRows>(lives, strand) != Vec<C>(0)](int64_t at)
+                   SOFTMAX_EXT_INLINE {
           return hide(at, (gradient<Log>(g(at), y(at), sum) * scale) & live, Vec<C>(0));
         };
-      },
-                                   call.grad, call.output);
+      });
     });
     if (const Tile far = visibility.far(); far.length > 0) {
       far.fill_zeros(call.result, scratch[kGrad]);
@@ -90,17 +91,15 @@ struct Gradient {
 
 // Plain rows, as stages of the pipeline.
 template <class Rows, bool Log, class C = typename Rows::Compute>
-struct GradientStages {
+struct GradientStages : Stages<C> {
   Rows grad, output;
 
-  SOFTMAX_EXT_INLINE auto terms(int64_t row, Vec<C>) const {
-    return [g = grad(row), y = output(row)](int64_t at)
+  SOFTMAX_EXT_INLINE auto terms(Segment segment, Vec<C>) const {
+    return [g = grad(segment), y = output(segment)](int64_t at)
                SOFTMAX_EXT_INLINE { return Log ? g(at) : g(at) * y(at); };
   }
-  SOFTMAX_EXT_INLINE auto keep(int64_t row) const { return kDiscard(Strand{row}); }
-  SOFTMAX_EXT_INLINE Vec<C> statistic(Vec<C> sum) const { return sum; }
-  SOFTMAX_EXT_INLINE auto result(int64_t row, Vec<C>, Vec<C> sum) const {
-    return [g = grad(row), y = output(row), sum](int64_t at)
+  SOFTMAX_EXT_INLINE auto result(Segment segment, Vec<C>, Vec<C> sum) const {
+    return [g = grad(segment), y = output(segment), sum](int64_t at)
                SOFTMAX_EXT_INLINE { return gradient<Log>(g(at), y(at), sum); };
   }
 };
@@ -108,51 +107,15 @@ struct GradientStages {
 template <class C>
 void differentiate_rows(const SoftmaxBackward& call) {
   const auto run = [&]<class Rows>(const auto& pipeline, Rows grad, Rows output) {
-    const auto ahead = std::pair(grad.lookahead(), output.lookahead());
-    call.log ? pipeline.run(GradientStages<Rows, true>{grad, output}, ahead.first, ahead.second)
-             : pipeline.run(GradientStages<Rows, false>{grad, output}, ahead.first, ahead.second);
+    const auto run_with = [&](const auto& stages) {
+      run_any(pipeline, stages, grad.lookahead(), output.lookahead());
+    };
+    call.log ? run_with(GradientStages<Rows, true>{{}, grad, output})
+             : run_with(GradientStages<Rows, false>{{}, grad, output});
   };
-  each_pipeline<C>(call.shape, call.result, run, call.grad, call.output);
-}
-
-// Chunks of plain 16-bit rows, used where they lie. Staging them would take longer than the rest.
-template <class T, bool Log>
-struct GradientOfHalves {
-  using Chunk = Tile<float, true>;
-  using Stages = GradientStages<RowsOf<float, T>, Log>;
-  using Stats = PerLine<float>[1];
-  static constexpr int64_t kBuffers = 0;
-
-  const SoftmaxBackward& call;
-
-  Stages reload(const Chunk& chunk, Scratch<float>&) const {
-    return {rows_in<T>(chunk, call.grad), rows_in<T>(chunk, call.output)};
-  }
-
-  Stages reduce(const Chunk& chunk, Scratch<float>& scratch, Stats& stats) const {
-    const Stages stages = reload(chunk, scratch);
-    chunk.sum(stats[kSum],
-              [stages](Strand row) SOFTMAX_EXT_INLINE { return stages.terms(row.number, {}); });
-    return stages;
-  }
-
-  void merge(const Partials<float>& partials) const { partials.share_sum(kSum); }
-
-  void finish(const Chunk& chunk, Scratch<float>&, const Stages stages, Stats& stats) const {
-    const auto result = rows_in<T>(chunk, call.result);
-    Outlet<float, T> outlet(result.data, result.pitch, chunk.count, chunk.length,
-                            /*streams=*/false);
-    for (int64_t row = 0; row < chunk.count; ++row) {
-      outlet.write_row(stages.result(row, {}, stats[kSum][row]), [](int64_t) {});
-    }
-  }
-};
-
-template <class T>
-void differentiate_halves(const SoftmaxBackward& call, const Tile<float, true>& tile,
-                          Scratch<float>& scratch) {
-  call.log ? normalise(tile, scratch, GradientOfHalves<T, true>{call})
-           : normalise(tile, scratch, GradientOfHalves<T, false>{call});
+  const Merge<C> merge = [](const Partials<C>& partials) { partials.share_sum(kSum); };
+  each_pipeline<C>(call.shape, call.result, merge, /*keeps_terms=*/false, run, call.grad,
+                   call.output);
 }
 
 // Plain softmax on short lines.
@@ -171,21 +134,10 @@ template <class C>
 void run_in(const SoftmaxBackward& call) {
   if (call.masking.is_plain() && suits_pipeline<C>(call.shape)) return differentiate_rows<C>(call);
   const bool is_plain = call.masking.is_plain() && !call.log;
-  const Tiling tiling = choose_tiling<C>(call.shape, call.grad,
-                                         {.buffers = kBufferCount,
-                                          .is_light = !call.log,
-                                          .only_bands = is_plain,
-                                          .result = call.masking.query ? nullptr : &call.result});
+  const Tiling tiling =
+      choose_tiling<C>(call.shape, call.grad,
+                       {.buffers = kBufferCount, .is_light = !call.log, .only_bands = is_plain});
   traverse<C>(call.shape, tiling, [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
-    if constexpr (Tile::kRows && sizeof(C) == 4 && !kIsEmulated) {
-      if (tile.tiling.chunks.parts() > 1 && call.masking.is_plain() &&
-          are_alike(call.result, call.grad, call.output)) {
-        if (call.result.dtype == c10::kBFloat16)
-          return differentiate_halves<c10::BFloat16>(call, tile, scratch);
-        if (call.result.dtype == c10::kHalf)
-          return differentiate_halves<c10::Half>(call, tile, scratch);
-      }
-    }
     if (call.log) return normalise(tile, scratch, Gradient<Tile, true>{call});
     if (is_plain && Banded<Tile>::suits(tile)) {
       const Banded bands(tile);

@@ -2,11 +2,10 @@
 #pragma once
 
 #include "elementary.h"
+#include "stages.h"
 #include "traverse.h"
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
-
-enum { kPeak, kSum };
 
 // The largest of logits(strand)(at) in each line, which also go to keep(strand). A peak is never
 // -inf, so that subtracting it from a line of only -inf gives no NaN.
@@ -36,10 +35,20 @@ template <class Tile, class C, class Values>
 void exponentiate(const Tile& tile, Values logits, Values result, const C* peaks, C* sums,
                   const auto&... lookaheads) {
   const auto exponentials = [=](Strand strand) SOFTMAX_EXT_INLINE {
-    return [x = logits(strand), peak = Tile::get(peaks, strand)](int64_t at)
+    return [x = logits(strand), peak = statistic_of<Tile::kRows>(peaks, strand)](int64_t at)
                SOFTMAX_EXT_INLINE { return exp_nonpositive(x(at) - peak); };
   };
   tile.sum(sums, exponentials, result, lookaheads...);
+}
+
+// Each chunk keeps its own peak, and gets the line's sum relative to that.
+template <class C>
+void merge_exponentials(const Partials<C>& partials) {
+  const Vec<C> peak = partials.largest(kPeak);
+  const auto weight = [&](int64_t chunk) { return exp_nonpositive(partials(chunk, kPeak) - peak); };
+  const Vec<C> sum =
+      partials.sum([&](int64_t chunk) { return partials(chunk, kSum) * weight(chunk); });
+  partials.set(kSum, [&](int64_t chunk) { return sum / weight(chunk); });
 }
 
 // The sum of exp(x - peak) without the 1 of one maximal element, which would swallow a small
@@ -49,7 +58,7 @@ void exponentiate(const Tile& tile, Values logits, Values result, const C* peaks
 template <class C>
 SOFTMAX_EXT_INLINE inline Vec<C> rest_from(const Pair<Vec<C>>& sums) {
   // Each sum errs by less than 28 eps of the number of elements.
-  static_assert(kMaxPipelinedBytes / sizeof(C) * 56 * std::numeric_limits<C>::epsilon() < 0.5);
+  static_assert(2 * kChunkBytes / sizeof(C) * 56 * std::numeric_limits<C>::epsilon() < 0.5);
   const Vec<C> rounder(kRounder<C> + kRounder<C> / 2);
   const Vec<C> ties = (sums.second - sums.first + rounder) - rounder;
   return ties - Vec<C>(1) + sums.first;
@@ -67,7 +76,7 @@ template <class Tile, class C, class Values>
 void sum_all_but_peak(const Tile& tile, Values logits, const C* peaks, C* rests,
                       const auto&... lookaheads) {
   const auto terms = [=](Strand strand) SOFTMAX_EXT_INLINE {
-    return [x = logits(strand), peak = Tile::get(peaks, strand)](int64_t at)
+    return [x = logits(strand), peak = statistic_of<Tile::kRows>(peaks, strand)](int64_t at)
                SOFTMAX_EXT_INLINE { return terms_of_rest(x(at) - peak); };
   };
   PerLine<C> totals;
@@ -78,17 +87,29 @@ void sum_all_but_peak(const Tile& tile, Values logits, const C* peaks, C* rests,
   });
 }
 
+// The same for plain rows, as the first two stages of the pipeline.
+template <class Rows, class C = typename Rows::Compute>
+struct RestStages : Stages<C> {
+  static constexpr bool kHasPeaks = true;
+  Rows logits;
+
+  SOFTMAX_EXT_INLINE auto terms(Segment segment, Vec<C> peak) const {
+    return [x = logits(segment), peak](int64_t at)
+               SOFTMAX_EXT_INLINE { return terms_of_rest(x(at) - peak); };
+  }
+  SOFTMAX_EXT_INLINE Vec<C> summary(const Pair<Vec<C>>& sums) const { return rest_from(sums); }
+};
+
 // Gives every chunk the whole line's peak and result of sum_all_but_peak.
 template <class C>
 void merge_all_but_peak(const Partials<C>& partials) {
-  const Vec<C> peak = partials.largest(kPeak);
-  // Only the first chunk that holds the peak goes without its 1.
-  Vec<C> found(0);
-  const Vec<C> rest = partials.sum([&](int64_t chunk) {
+  const Vec<C> peak = partials.largest(kPeak), one(1);
+  // The chunks that hold the peak have each left out a 1, and all but one of those return.
+  const Vec<C> tops =
+      partials.sum([&](int64_t chunk) { return (partials(chunk, kPeak) == peak) & one; });
+  const Vec<C> rest = (tops - one) + partials.sum([&](int64_t chunk) {
     const Vec<C> own_peak = partials(chunk, kPeak), own = partials(chunk, kSum);
-    const Vec<C> is_top = (own_peak == peak) & ~found;
-    found = found | is_top;
-    return select(is_top, own, (own + Vec<C>(1)) * exp_nonpositive(own_peak - peak));
+    return if_equal(own_peak, peak, own, (own + one) * exp_nonpositive(own_peak - peak));
   });
   partials.set(kPeak, [&](int64_t) { return peak; });
   partials.set(kSum, [&](int64_t) { return rest; });

@@ -10,27 +10,11 @@
 
 #include <algorithm>
 
-#include "outlet.h"
 #include "scratch.h"
 #include "strands.h"
 #include "transpose.h"
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
-
-struct Add {
-  template <class V>
-  SOFTMAX_EXT_INLINE V operator()(const V& a, const V& b) const {
-    return a + b;
-  }
-};
-
-// May drop a NaN, which the exponentials then find.
-struct Larger {
-  template <class V>
-  SOFTMAX_EXT_INLINE V operator()(const V& a, const V& b) const {
-    return clamp_min(a, b);
-  }
-};
 
 // The `keep` of a pass that stores nothing.
 inline constexpr auto kDiscard = [](Strand) { return [](int64_t, const auto&) {}; };
@@ -130,18 +114,6 @@ struct RowSweep {
       }
     };
     is_short ? each_row.template operator()<true>() : each_row.template operator()<false>();
-  }
-
-  // A map that writes around the cache, to rows that the formula does not read.
-  template <class Formula, class... Lookaheads>
-  __attribute__((noinline)) void stream(const Formula formula, const Strands<C, true> result,
-                                        const Lookaheads... ahead) const {
-    Outlet<C, C> outlet(result.data, result.pitch, strands, length, /*streams=*/true);
-    for (int64_t strand = 0, count = strands; strand < count; ++strand) {
-      outlet.write_row(formula(Strand{strand}), [&](int64_t at) SOFTMAX_EXT_INLINE {
-        (ahead.template touch<kUnroll>(strand, at), ...);
-      });
-    }
   }
 
   // One row, folded into a vector.

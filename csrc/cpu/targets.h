@@ -8,7 +8,7 @@
 
 #include <numeric>
 
-#include "traverse.h"
+#include "pipelined.h"
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
 
@@ -51,7 +51,17 @@ class Targets {
 
   bool are_classes() const { return loss_.target.dtype == c10::kLong; }
   bool are_spread() const { return !are_classes() || loss_.smoothing != 0; }
-  Work work() const { return {are_spread() ? kLossBuffers : 1}; }
+  // Rows that are not short go through the pipeline, unless their mass is spread.
+  Work work(const auto&... result) const {
+    const Shape& shape = loss_.shape;
+    if (are_spread()) return {kLossBuffers};
+    if (shape.inner > 1 || shape.length <= kMinPipelinedLossVectors * kLanes<C>) return {1};
+    Work work{.buffers = need_no_staging<C>(loss_.input, result...) ? 0 : 1,
+              .segment_bytes = kSegmentBytes,
+              .has_statistics = true};
+    ((work.result = &result), ...);
+    return work;
+  }
 
   // The mass that smoothing spreads over all the classes, not only over those in the input.
   C smoothing_mass() const {
@@ -87,8 +97,8 @@ class Targets {
     if (are_classes() && compares(tile)) {
       tile.sum(found, [logits = tile.read(loss_.input, scratch[kLogits]),
                        positions = +points.position](Strand strand) SOFTMAX_EXT_INLINE {
-        return [x = logits(strand), position = Tile::get(positions, strand)](int64_t at)
-                   SOFTMAX_EXT_INLINE {
+        return [x = logits(strand), position = statistic_of<Tile::kRows>(positions, strand)](
+                   int64_t at) SOFTMAX_EXT_INLINE {
           return if_equal(Tile::Sweep::position(at), position, x(at), Vec<C>(0));
         };
       });

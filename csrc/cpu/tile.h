@@ -135,7 +135,7 @@ struct Tile {
     return fits ? static_cast<C*>(operand.data) + lines.origin : buffer;
   }
 
-  const C* read_lines(const Operand& operand, C* buffer) const {
+  C* read_lines(const Operand& operand, C* buffer) const {
     C* const statistic = statistic_for(operand, buffer);
     if (statistic != buffer) return statistic;
     if (const Place lines = place(operand); lines.line_stride == 0 && lines.block_stride == 0) {
@@ -149,10 +149,6 @@ struct Tile {
   void write_lines(const Operand& operand, C* statistic) const {
     if (statistic == statistic_for(operand, nullptr)) return;
     pair_lines(operand, statistic, [](C& element, const C& slot) { element = slot; });
-  }
-
-  SOFTMAX_EXT_INLINE static Vec<C> get(const C* statistic, Strand strand) {
-    return statistic_of<Rows>(statistic, strand);
   }
 
   // Sums formula(strand)(at) over each line.
@@ -219,17 +215,16 @@ struct Tile {
     });
   }
 
-  // The same as the last pass of normalise(), whose formula reads `inputs`.
-  SOFTMAX_EXT_INLINE void write_last(const Operand& result, C* buffer, const auto& formula,
-                                     const auto&... inputs) const {
-    if constexpr (Rows && kCanStream) {
-      if (tiling.streams) return sweep().stream(formula, own(result), lookbehind(inputs)...);
-    }
-    write(result, buffer, formula);
-  }
-
   void fill_zeros(const Operand& operand, C* buffer) const {
-    write(operand, buffer, [](Strand) { return [](int64_t) { return Vec<C>(0); }; });
+    if (!Rows || operand.step != 1 || blocks > 1) {
+      return write(operand, buffer, [](Strand) { return [](int64_t) { return Vec<C>(0); }; });
+    }
+    const int64_t bytes = c10::elementSize(operand.dtype);
+    const Place lines = place(operand);
+    for (int64_t line = 0; line < count; ++line) {
+      std::memset(static_cast<char*>(operand.data) + (lines(0, line) + begin) * bytes, 0,
+                  length * bytes);
+    }
   }
 
   // Prefetches the operand's part of this tile, or of the one that probably comes `tiles` later.
@@ -257,13 +252,6 @@ struct Tile {
   }
 
  private:
-  // Prefetches the chunk before this one, which the last pass takes next.
-  SOFTMAX_EXT_INLINE Lookahead<C> lookbehind(const Operand& operand) const {
-    if (begin == 0) return Lookahead<C>::none(this);
-    const int64_t size = tiling.chunks.size(0);
-    return elements(-2 * size, size).lookahead(operand, 1);
-  }
-
   // In elements, to the next chunk, or the next lines, or the first lines at the next index.
   int64_t distance_to_next(const Operand& operand) const {
     if (begin + length < tiling.chunks.total()) return length * operand.step;

@@ -40,7 +40,7 @@ struct Tiling {
   bool streams = false;  // The result goes around the cache.
   int64_t line_dim, block_dim;
   Split lines, blocks, chunks;
-  int64_t buffers;
+  int64_t buffers, segment_bytes;  // See Work.
   int64_t tiles = 1;
 };
 
@@ -49,8 +49,11 @@ struct Work {
   int64_t buffers;          // Of scratch. None means that it works in place.
   bool is_light = false;    // It has no exponential to hide a wait for memory behind.
   bool only_bands = false;  // It takes short strands as bands in every pass, and never sweeps them.
-  const Operand* result = nullptr;  // If it can be streamed, by the pipeline or in chunks of rows.
-  bool whole_rows = false;          // It takes no chunks, blocks or per-line statistics.
+  // The rest is for the pipeline, which alone can work in place.
+  int64_t segment_bytes = 0;
+  bool has_statistics = false;      // It has a PerLine, which bounds the lines of a tile.
+  const Operand* result = nullptr;  // Which may be streamed.
+  int64_t inputs = 1;               // Of the result's size.
 };
 
 // The work, the length and the inner size alone decide the order of additions. So results depend

@@ -19,12 +19,12 @@ namespace softmax_ext::cpu::CPU_CAPABILITY {
 // body(i, scratch) for each i below `count`, where each i stands for about `elements` elements.
 template <class C, class Body>
 void in_parallel(int64_t count, int64_t elements, int64_t buffers, int64_t buffer_size,
-                 const Body& body, bool backwards = false) {
+                 bool streams, const Body& body, bool backwards = false) {
   const auto task = [&](int64_t begin, int64_t end) {
     const FlushSubnormals mode;
     Scratch<C> scratch(buffers, buffer_size);
     for (int64_t i = begin; i < end; ++i) body(backwards ? begin + end - 1 - i : i, scratch);
-    finish_streaming();
+    if (streams) finish_streaming();
   };
   if (count == 1) return task(0, 1);
   parallel_for(count, ceil_div(kThreadGrain, elements), task);
@@ -50,10 +50,11 @@ void each_tile(const Shape& shape, const Tiling& tiling, const Body& body) {
       tiling, 0, shape.sizes, 0, tiling.lines.largest(), tiling.blocks.largest(), 0, shape.length};
   const int64_t elements = largest.blocks * largest.count * shape.length;
   if (tiling.chunks.parts() == 1) {
-    in_parallel<C>(tiling.tiles, elements, tiling.buffers, largest.buffer_size(), visit);
+    in_parallel<C>(tiling.tiles, elements, tiling.buffers, largest.buffer_size(), tiling.streams,
+                   visit);
   } else if (const int64_t threads = thread_count();
              tiling.tiles % threads == 0 || tiling.tiles > kTilesPerThread * threads) {
-    in_parallel<C>(tiling.tiles, elements, 0, 0, visit);
+    in_parallel<C>(tiling.tiles, elements, 0, 0, tiling.streams, visit);
   } else {
     // Too few to share out evenly. The threads share each tile's chunks instead.
     const FlushSubnormals mode;
@@ -76,7 +77,7 @@ void each_chunk(const Tile& tile, Scratch<C>& scratch, int64_t buffers, const Bo
   if (chunks.parts() == 1) return body(tile, scratch);
   const Tile largest = tile.elements(0, chunks.largest());
   in_parallel<C>(chunks.parts(), largest.slots() * largest.length, buffers, largest.buffer_size(),
-                 [&](int64_t part, Scratch<C>& own) {
+                 tile.tiling.streams, [&](int64_t part, Scratch<C>& own) {
     body(tile.elements(chunks.begin(part), chunks.size(part)), own);
   }, backwards);
 }
@@ -97,7 +98,7 @@ class ChunkStatistics {
       for (int64_t i = 0; i < kCount; ++i) std::copy_n(stats[i], slots_, of(chunk) + i * slots_);
     });
     for (int64_t slot = 0; slot < slots_; slot += kLanes<C>) {
-      kernel.merge(Partials<C>{&all_[slot], chunks_.parts(), kCount, slots_,
+      kernel.merge(Partials<C>{&all_[slot], chunks_.parts(), kCount * slots_, slots_,
                                std::min(kLanes<C>, slots_ - slot)});
     }
   }

@@ -75,12 +75,20 @@ inline constexpr int64_t kMaxKeptBytes = 1 << 20;
 
 // ---- The pipeline.
 
-// Plain rows up to this size go through it whole, while their neighbours wait in the L2 cache.
-// Longer ones repay sharing among threads.
-inline constexpr int64_t kMaxPipelinedBytes = 256 << 10;
+// Rows of more than two segments are cut into them, so that all that the stages touch together fits
+// the L1 cache. They touch more when terms are kept.
+inline constexpr int64_t kSegmentBytes = 16 << 10;
+inline constexpr int64_t kKeptSegmentBytes = 4 << 10;
+
+// A few rows of twice this size or more repay sharing among threads, in chunks of it. It is also
+// the size of a tile that has statistics.
+inline constexpr int64_t kSharedBytes = 128 << 10;
 
 // Softmax does so little for each row that the pipeline beats bands above this size.
 inline constexpr int64_t kUnpipelinedBytes = 256;
+
+// A loss only sums its rows, and shorter ones do as well in tiles.
+inline constexpr int64_t kMinPipelinedLossVectors = 16;
 
 // Folding its lanes takes longer than a short row does, so stages are then this many rows apart. It
 // is a power of two.
@@ -108,10 +116,10 @@ inline constexpr int64_t kThreadGrain = 16 << 10;
 // With more tiles a thread than this, an uneven share costs less than splitting each tile.
 inline constexpr int64_t kTilesPerThread = 4;
 
-// A result is streamed if it and its input overflow the last cache, and each thread's share its own
-// caches too. A run's ends are slow to stream, so runs must have some length.
-inline constexpr int64_t kStreamedBytes = 8 << 20;
-inline constexpr int64_t kStreamedThreadBytes = 4 << 20;
+// A result is streamed if it and its inputs overflow the last cache, and each thread's share its
+// own caches too. A run's ends are slow to stream, so runs must have some length.
+inline constexpr int64_t kStreamedBytes = 16 << 20;
+inline constexpr int64_t kStreamedThreadBytes = 8 << 20;
 inline constexpr int64_t kStreamedRunBytes = 16 << 10;
 
 // Scratch up to this size is on the stack, which spares small calls an allocation.

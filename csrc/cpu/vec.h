@@ -79,6 +79,23 @@ SOFTMAX_EXT_INLINE inline Vec<C> if_equal(Vec<C> a, Vec<C> b, Vec<C> chosen, Vec
 #endif
 }
 
+#ifdef CPU_CAPABILITY_AVX512
+// The lanes of `a` and on into `b` that the lowest bits of `index` name.
+SOFTMAX_EXT_INLINE inline Vec<float> look_up(Vec<float> a, Vec<float> b, Vec<float> index) {
+  return _mm512_permutex2var_ps(a, cast_bits<__m512i>(index), b);
+}
+SOFTMAX_EXT_INLINE inline Vec<double> look_up(Vec<double> a, Vec<double> b, Vec<double> index) {
+  return _mm512_permutex2var_pd(a, cast_bits<__m512i>(index), b);
+}
+
+SOFTMAX_EXT_INLINE inline Vec<float> times_two_to_floor(Vec<float> x, Vec<float> n) {
+  return _mm512_scalef_ps(x, n);
+}
+SOFTMAX_EXT_INLINE inline Vec<double> times_two_to_floor(Vec<double> x, Vec<double> n) {
+  return _mm512_scalef_pd(x, n);
+}
+#endif
+
 template <class C>
 SOFTMAX_EXT_INLINE inline C mask_of(bool condition) {
   return cast_bits<C>(-Integer<C>(condition));
@@ -111,6 +128,21 @@ SOFTMAX_EXT_INLINE inline Vec<C> pick_lanes(Vec<C> a, Vec<C> b, Pick pick) {
       shuffle<kLanes<C>>(cast_bits<Native<C>>(a), cast_bits<Native<C>>(b), pick));
 }
 
+struct Add {
+  template <class V>
+  SOFTMAX_EXT_INLINE V operator()(const V& a, const V& b) const {
+    return a + b;
+  }
+};
+
+// May drop a NaN, which the exponentials then find.
+struct Larger {
+  template <class V>
+  SOFTMAX_EXT_INLINE V operator()(const V& a, const V& b) const {
+    return clamp_min(a, b);
+  }
+};
+
 // Folds a vector's groups of `Group` lanes together, and leaves the result in every group.
 template <int Group, class C, class Fold, int Distance = kLanes<C> / 2>
 SOFTMAX_EXT_INLINE inline Native<C> fold_lanes(Vec<C> vector, const Fold& fold) {
@@ -126,6 +158,11 @@ SOFTMAX_EXT_INLINE inline Native<C> fold_lanes(Vec<C> vector, const Fold& fold) 
 template <class C, class Fold>
 SOFTMAX_EXT_INLINE inline Vec<C> folded(Vec<C> vector, const Fold& fold) {
   return cast_bits<Vec<C>>(fold_lanes<1>(vector, fold));
+}
+
+template <class C>
+SOFTMAX_EXT_INLINE inline C first_lane(Vec<C> vector) {
+  return cast_bits<Native<C>>(vector)[0];
 }
 
 // One element in the compute type. A boolean becomes a mask.
@@ -194,6 +231,26 @@ inline void finish_streaming() {
 #endif
 }
 
+// Two vectors as 16-bit floats, rounded to the nearest even.
+template <class T>
+SOFTMAX_EXT_INLINE inline auto narrowed(Vec<float> first, Vec<float> second) {
+#ifdef CPU_CAPABILITY_AVX512
+  if constexpr (std::is_same_v<T, c10::BFloat16>) {
+    // In half the instructions of at::vec's. A NaN is left as it is, since results are quiet ones.
+    const auto rounded = [](Vec<float> vector) SOFTMAX_EXT_INLINE {
+      const auto bits = cast_bits<__m512i>(vector);
+      const __mmask16 is_number = _mm512_cmp_ps_mask(vector, vector, _CMP_ORD_Q);
+      const __mmask16 is_odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
+      const __m512i half =
+          _mm512_mask_blend_epi32(is_odd, _mm512_set1_epi32(0x7fff), _mm512_set1_epi32(0x8000));
+      return cast_bits<Native<uint16_t, 32>>(_mm512_mask_add_epi32(bits, is_number, bits, half));
+    };
+    return shuffle<32>(rounded(first), rounded(second), [](int i) { return 2 * i + 1; });
+  } else
+#endif
+    return at::vec::convert_from_float<T>(first, second);
+}
+
 template <bool Streams = false, class C, class T>
 SOFTMAX_EXT_INLINE inline void store(T* target, Vec<C> vector) {
   if constexpr (std::is_same_v<C, T>) {
@@ -201,25 +258,27 @@ SOFTMAX_EXT_INLINE inline void store(T* target, Vec<C> vector) {
   } else if constexpr (std::is_same_v<C, float> && sizeof(T) == 2) {
     using Halves = Native<uint16_t, kLanes<C>>;
     store_bytes<Streams, uint16_t>(
-        target, cast_bits<std::array<Halves, 2>>(at::vec::convert<T>(vector))[0]);
+        target, cast_bits<std::array<Halves, 2>>(narrowed<T>(vector, vector))[0]);
   } else {
     const auto lanes = cast_bits<Native<C>>(vector);
     for (int lane = 0; lane < kLanes<C>; ++lane) target[lane] = static_cast<T>(lanes[lane]);
   }
 }
 
-// Two vectors side by side, which share the work of narrowing to 16 bits. To stream them, it is
-// enough that each is aligned.
+// Vectors side by side, which share in pairs the work of narrowing to 16 bits. To stream them, it
+// is enough that each is aligned.
 template <bool Streams = false, class C, class T>
-SOFTMAX_EXT_INLINE inline void store(T* target, Vec<C> first, Vec<C> second) {
-  if constexpr (std::is_same_v<C, float> && sizeof(T) == 2) {
-    const auto both = at::vec::convert_from_float<T>(first, second);
-    if constexpr (!Streams) return store_bytes<false, uint16_t>(target, both);
-    const auto [low, high] = cast_bits<std::array<Native<uint16_t, kLanes<C>>, 2>>(both);
+SOFTMAX_EXT_INLINE inline void store(T* target, Vec<C> first, Vec<C> second, auto... others) {
+  if constexpr (std::is_same_v<C, float> && sizeof(T) == 2 && Streams) {
+    using Halves = std::array<Native<uint16_t, kLanes<C>>, 2>;
+    const auto [low, high] = cast_bits<Halves>(narrowed<T>(first, second));
     store_bytes<true, uint16_t>(target, low), store_bytes<true, uint16_t>(target + kLanes<C>, high);
+  } else if constexpr (std::is_same_v<C, float> && sizeof(T) == 2) {
+    store_bytes<false, uint16_t>(target, narrowed<T>(first, second));
   } else {
     store<Streams>(target, first), store<Streams>(target + kLanes<C>, second);
   }
+  if constexpr (sizeof...(others) > 0) store<Streams>(target + 2 * kLanes<C>, others...);
 }
 
 // The lanes of `a` from `first` on, and then those of `b`.

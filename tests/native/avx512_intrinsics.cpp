@@ -3,6 +3,7 @@
 #include <immintrin.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 
 #define EMULATES(name) asm("emulated." name)
@@ -22,6 +23,10 @@ Longs permute(Longs a, Longs indices) EMULATES("permvar.di.512");
 HalfPairs pack(Words a, Words b) EMULATES("packusdw.512");
 Halves saturate(Words a, Halves others, uint16_t mask) EMULATES("mask.pmovus.dw.512");
 Halves to_half(Floats a, int rounding, Halves others, uint16_t mask) EMULATES("mask.vcvtps2ph.512");
+Floats look_up(Floats a, Words indices, Floats b) EMULATES("vpermi2var.ps.512");
+Doubles look_up(Doubles a, Longs indices, Doubles b) EMULATES("vpermi2var.pd.512");
+Floats scale(Floats a, Floats n, Floats, uint16_t, int) EMULATES("mask.scalef.ps.512");
+Doubles scale(Doubles a, Doubles n, Doubles, uint8_t, int) EMULATES("mask.scalef.pd.512");
 
 // As in hardware, a NaN on either side gives `b`.
 Floats larger(Floats a, Floats b, int) { return a > b ? a : b; }
@@ -59,3 +64,22 @@ Halves to_half(Floats a, int rounding, Halves others, uint16_t mask) {
   }
   return others;
 }
+
+template <class Vector>
+Vector look_up_lanes(Vector a, auto indices, Vector b) {
+  constexpr size_t lanes = sizeof(a) / sizeof(a[0]);
+  Vector result;
+  for (size_t i = 0; i < lanes; ++i) result[i] = (indices[i] & lanes ? b : a)[indices[i] % lanes];
+  return result;
+}
+Floats look_up(Floats a, Words indices, Floats b) { return look_up_lanes(a, indices, b); }
+Doubles look_up(Doubles a, Longs indices, Doubles b) { return look_up_lanes(a, indices, b); }
+
+// The kernels mask no lane, and give no infinity.
+template <class Vector>
+Vector scale_lanes(Vector a, Vector n) {
+  for (size_t i = 0; i < sizeof(a) / sizeof(a[0]); ++i) a[i] *= std::exp2(std::floor(n[i]));
+  return a;
+}
+Floats scale(Floats a, Floats n, Floats, uint16_t, int) { return scale_lanes(a, n); }
+Doubles scale(Doubles a, Doubles n, Doubles, uint8_t, int) { return scale_lanes(a, n); }
