@@ -29,21 +29,23 @@ class Banded {
   // Stores Formula()(folds, a band of each input), which is a band or one statistic.
   template <class Formula>
   void map(Values result, const auto&... inputs) const {
-    map_bands<Formula, kLargestBand<C, Tile::kRows>>(tile_.strands(), tile_.length, result,
-                                                     inputs...);
+    map_bands<Formula, kMost>(tile_.strands(), tile_.length, result, kNoLookaheads<C>, inputs...);
   }
 
-  // The same into an operand. `buffer` may be one of the inputs.
+  // The same into an operand, with an array of lookaheads. `buffer` may be one of the inputs.
   template <class Formula>
-  void write(const Operand& operand, C* buffer, const auto&... inputs) const {
+  void write(const Operand& operand, C* buffer, const auto& ahead, const auto&... inputs) const {
+    const auto into = [&](Values result) {
+      map_bands<Formula, kMost>(tile_.strands(), tile_.length, result, ahead, inputs...);
+    };
     if constexpr (!Tile::kRows) {
-      if (lies_end_to_end(operand))
-        return map<Formula>(end_to_end(tile_.own(operand).data), inputs...);
+      if (lies_end_to_end(operand)) return into(end_to_end(tile_.own(operand).data));
     }
-    tile_.write_through(operand, buffer, [&](auto values) { map<Formula>({values}, inputs...); });
+    tile_.write_through(operand, buffer, [&](auto values) { into({values}); });
   }
 
  private:
+  static constexpr size_t kMost = kLargestBand<C, Tile::kRows>;
   bool lies_end_to_end(const Operand& operand) const {
     return operand.dtype == c10::CppTypeToScalarType<C>::value && tile_.blocks == 1 &&
            tile_.count % kLanes<C> == 0 && operand.step == 1 &&

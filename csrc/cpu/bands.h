@@ -114,23 +114,34 @@ struct BandStatistic {
   }
 };
 
-template <class Formula, size_t N, class C, bool Rows, class... Inputs>
-void map_bands_of(int64_t count, int64_t length, const Bands<C, Rows> result, Inputs... inputs) {
+template <class C>
+inline constexpr std::array<Lookahead<C>, 0> kNoLookaheads{};
+
+template <class Formula, size_t N, class C, bool Rows, class Lookaheads, class... Inputs>
+void map_bands_of(int64_t count, int64_t length, const Bands<C, Rows> result,
+                  const Lookaheads lookaheads, Inputs... inputs) {
   const BandFolds<C, Rows> folds{RowSweep<C>::fresh_lanes(length)};
   for (int64_t number = 0; number < count; ++number) {
     const Strand band{number, !Rows && number + 1 == count};
+    for (const Lookahead<C>& ahead : lookaheads) {
+#pragma GCC unroll 16
+      for (size_t i = 0; i < N; ++i) {
+        ahead.template touch<1>(number, i * (Rows ? kLanes<C> : 1), number * N + i);
+      }
+    }
     result.write(band, length, Formula()(folds, inputs.template read<N>(band, length)...));
   }
 }
 
 // Writes Formula()(folds, a band of each input) to `result`, which may be one of the inputs. A band
 // has at most `Most` vectors.
-template <class Formula, size_t Most, class C, bool Rows, class... Inputs>
-void map_bands(int64_t count, int64_t length, Bands<C, Rows> result, Inputs... inputs) {
+template <class Formula, size_t Most, class C, bool Rows, class Lookaheads, class... Inputs>
+void map_bands(int64_t count, int64_t length, Bands<C, Rows> result, Lookaheads lookaheads,
+               Inputs... inputs) {
   static constexpr auto loops = []<size_t... I>(std::index_sequence<I...>) {
-    return std::array{&map_bands_of<Formula, I + 1, C, Rows, Inputs...>...};
+    return std::array{&map_bands_of<Formula, I + 1, C, Rows, Lookaheads, Inputs...>...};
   }(std::make_index_sequence<Most>());
-  loops[(length - 1) / (Rows ? kLanes<C> : 1)](count, length, result, inputs...);
+  loops[(length - 1) / (Rows ? kLanes<C> : 1)](count, length, result, lookaheads, inputs...);
 }
 
 }  // namespace softmax_ext::cpu::CPU_CAPABILITY

@@ -18,7 +18,7 @@ struct LossStatistics {
 
   void reduce(const Tile& tile, Scratch<C>& scratch, Stats& stats) const {
     const auto logits = load_with_peaks(tile, input, scratch[kLogits], +stats[kPeak]);
-    sum_all_but_peak(tile, logits, stats[kPeak], stats[kSum], tile.lookahead(input, 1));
+    sum_all_but_peak(tile, logits, stats[kPeak], stats[kSum], tile.lookahead(input));
     if (!targets.are_spread()) return;
     const auto spread = targets.spread(tile, scratch);
     tile.sum(stats[kMass], spread);
@@ -83,7 +83,7 @@ LossTotals find_losses(const CrossEntropy& call, const Targets<C>& targets, cons
   targets.find_logits(tile, points, scratch, logits);
   C* const peaks = tile.statistic_for(call.loss.peaks, stats[kPeak]);
   C* const log_sums = tile.statistic_for(call.loss.log_sums, stats[kSum]);
-  const auto next_targets = tile.lookahead(call.loss.target, 1);
+  const auto next_targets = tile.lookahead(call.loss.target);
   tile.derive(losses,
               [&, peaks, log_sums, sharp = Vec<C>(targets.sharp),
                are_spread = targets.are_spread()](int64_t slot) {
@@ -100,8 +100,8 @@ LossTotals find_losses(const CrossEntropy& call, const Targets<C>& targets, cons
         are_spread ? at(stats[kGaps]) + at(stats[kMass]) * log_sum : Vec<C>(0) * log_sum;
     return (spread + point) & counted;
   },
-              next_targets, next_targets.second_half(), tile.lookahead(call.loss.peaks, 1),
-              tile.lookahead(call.loss.log_sums, 1));
+              next_targets, next_targets.second_half(), tile.lookahead(call.loss.peaks),
+              tile.lookahead(call.loss.log_sums));
   if (call.losses) tile.write_lines(*call.losses, losses);
   tile.write_lines(call.loss.peaks, peaks);
   tile.write_lines(call.loss.log_sums, log_sums);

@@ -58,7 +58,7 @@ class Gradient {
 
   void find_factors(C smoothing_mass) {
     const Loss& loss = call_.loss;
-    const auto next_targets = tile_.lookahead(loss.target, 1);
+    const auto next_targets = tile_.lookahead(loss.target);
     tile_.derive(factor_,
                  [&, are_classes = targets_.are_classes(), sharp = Vec<C>(targets_.sharp),
                   uniform = Vec<C>(targets_.uniform)](int64_t slot) {
@@ -72,8 +72,8 @@ class Gradient {
       store(at_likely_ + slot, grad * (mass * expm1_nonpositive(log_p) + (mass - own)));
       return grad * mass * exp_nonpositive(log_p);
     },
-                 next_targets, next_targets.second_half(), tile_.lookahead(loss.peaks, 1),
-                 tile_.lookahead(loss.log_sums, 1));
+                 next_targets, next_targets.second_half(), tile_.lookahead(loss.peaks),
+                 tile_.lookahead(loss.log_sums));
   }
 
   // The gradient at a line's class, from its logit and the gradient without its mass.
@@ -108,7 +108,7 @@ class Gradient {
                 amend = amend(strand)](int64_t at) SOFTMAX_EXT_INLINE {
           return amend(at, x(at), exp_nonpositive(x(at) - peak) * factor) & live;
         };
-      }, chunk.lookahead(call_.loss.input, 1), chunk.lookahead(call_.result, 1));
+      }, chunk.lookahead(call_.loss.input), chunk.lookahead(call_.result));
     };
     if constexpr (!Tile::kRows) {
       if (selects_points()) {

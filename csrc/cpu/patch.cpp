@@ -17,7 +17,7 @@ constexpr int64_t kWidestWeave = std::max(kLargestBand<C, true>, kLargestBand<C,
 
 template <class C>
 void copy_bands(int64_t count, int64_t length, Bands<C, false> to, Bands<C, false> from) {
-  map_bands<Same, kWidestWeave<C>>(count, length, to, from);
+  map_bands<Same, kWidestWeave<C>>(count, length, to, kNoLookaheads<C>, from);
 }
 
 // Moves the whole vectors among `count` neighbours.

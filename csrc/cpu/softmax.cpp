@@ -50,10 +50,12 @@ SOFTMAX_EXT_INLINE inline void write_output(const Softmax& call, const Tile& til
                                             Scratch<C>& scratch, typename Tile::Values held,
                                             C hidden, const Finish& finish) {
   const Visibility visibility(tile, call.masking);
-  visibility.near().write(call.output, scratch[kValues], [=](Strand strand) SOFTMAX_EXT_INLINE {
+  visibility.near().write(call.output, scratch[kValues],
+                          [=](Strand strand) SOFTMAX_EXT_INLINE {
     return [x = held(strand), finish = finish(strand)](int64_t at)
                SOFTMAX_EXT_INLINE { return finish(x(at)); };
-  });
+  }, tile.is_chunked() ? tile.lookbehind(call.output) : tile.lookahead(call.output),
+                          tile.lookbehind(call.input));
   if (const Tile far = visibility.far(); far.length > 0) {
     far.write(call.output, scratch[kValues], [&](Strand strand) {
       return [value = finish(strand)(Vec<C>(hidden))](int64_t) { return value; };
@@ -84,15 +86,16 @@ struct Probabilities {
     const auto logits = load_logits(call, visibility, scratch, stats[kPeak]);
     const Tile near = visibility.near();
     const auto held = exponentials(near, scratch);
-    exponentiate(near, logits, held, stats[kPeak], stats[kSum], tile.lookahead(call.input, 1),
-                 tile.lookahead(call.output, near.borrow(call.output) ? 1 : 0));
+    const bool writes_output = tile.is_chunked() && near.borrow(call.output);
+    exponentiate(near, logits, held, stats[kPeak], stats[kSum], tile.lookahead(call.input),
+                 writes_output ? tile.lookahead(call.output) : tile.no_lookahead());
     return held;
   }
 
   void merge(const Partials<C>& partials) const { merge_exponentials(partials); }
 
   bool holds_exponentials(const Tile& tile) const {
-    return tile.tiling.chunks.parts() == 1 || tile.begin < kept_end || tile.borrow(call.output);
+    return !tile.is_chunked() || tile.begin < kept_end || tile.borrow(call.output);
   }
 
   typename Tile::Values reload(const Tile& tile, Scratch<C>& scratch) const {
@@ -136,7 +139,7 @@ struct LogProbabilities {
     const Visibility visibility(tile, call.masking);
     const auto logits = load_logits(call, visibility, scratch, stats[kPeak]);
     sum_all_but_peak(visibility.near(), logits, stats[kPeak], stats[kSum],
-                     tile.lookahead(call.input, 1), tile.lookahead(call.output, 0));
+                     tile.lookahead(call.input));
     return logits;
   }
 
@@ -203,26 +206,25 @@ void normalise_bands(const Softmax& call, const Tile& tile, Scratch<C>& scratch)
   C *const gaps = scratch[kValues], *const terms = scratch[call.log ? kTerms : kValues];
   const Banded bands(tile);
   bands.template map<Gaps>(bands.in(gaps), bands.read(call.input, gaps));
-  const auto exponentiate_all = [&](const ColumnSweep<C> sweep, int64_t pitch,
-                                    const auto&... lookaheads) {
+  const auto exponentiate_all = [&](const ColumnSweep<C> sweep, int64_t pitch, Lookahead<C> next) {
     sweep.map([gaps = Strands<C, false>{gaps, pitch}](Strand strand) SOFTMAX_EXT_INLINE {
       return [gap = gaps(strand)](int64_t at)
                  SOFTMAX_EXT_INLINE { return exp_nonpositive(gap(at)); };
-    }, Strands<C, false>{terms, pitch}, lookaheads...);
+    }, Strands<C, false>{terms, pitch}, next);
   };
-  const auto next = tile.lookahead(call.input, 1), output = tile.lookahead(call.output, 0);
   if constexpr (Tile::kRows) {
     // Short rows lie end to end in scratch, so no lane is wasted.
     const int64_t vectors = ceil_div(tile.buffer_size(), kLanes<C>);
-    exponentiate_all({vectors, 1, vectors}, 0, next.flat(), output.flat());
+    exponentiate_all({vectors, 1, vectors}, 0, tile.lookahead(call.input).flat());
   } else {
-    exponentiate_all(tile.sweep(), tile.pitch(), next, output);
+    exponentiate_all(tile.sweep(), tile.pitch(), tile.lookahead(call.input));
   }
-  if (!call.log) return bands.template write<Shares>(call.output, gaps, bands.in(terms));
+  const std::array ahead{tile.lookahead(call.output)};
+  if (!call.log) return bands.template write<Shares>(call.output, gaps, ahead, bands.in(terms));
   PerLine<C> sums;
   bands.template map<Rests>({{sums}}, bands.in(terms));
   tile.derive(sums, [&](int64_t slot) { return log1p_nonnegative(load<C>(sums + slot)); });
-  bands.template write<LogShares>(call.output, gaps, bands.in(gaps),
+  bands.template write<LogShares>(call.output, gaps, ahead, bands.in(gaps),
                                   BandStatistic<C, Tile::kRows>{sums});
 }
 
@@ -288,7 +290,7 @@ void run_in(const Softmax& call) {
   traverse<C>(call.shape, tiling, [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
     if (is_plain && Banded<Tile>::suits(tile)) return normalise_bands(call, tile, scratch);
     if (call.log) return normalise(tile, scratch, LogProbabilities<Tile>{call});
-    if (tile.tiling.chunks.parts() == 1 || tile.borrow(call.output)) {
+    if (!tile.is_chunked() || tile.borrow(call.output)) {
       return normalise(tile, scratch, Probabilities<Tile>{call});
     }
     const int64_t kept_end = kMaxKeptBytes / (tile.slots() * sizeof(C));

@@ -141,7 +141,7 @@ void run_in(const SoftmaxBackward& call) {
     if (call.log) return normalise(tile, scratch, Gradient<Tile, true>{call});
     if (is_plain && Banded<Tile>::suits(tile)) {
       const Banded bands(tile);
-      return bands.template write<OfBands>(call.result, scratch[kGrad],
+      return bands.template write<OfBands>(call.result, scratch[kGrad], kNoLookaheads<C>,
                                            bands.read(call.grad, scratch[kGrad]),
                                            bands.read(call.output, scratch[kOutput]));
     }

@@ -47,13 +47,14 @@ SOFTMAX_EXT_INLINE inline Vec<C> statistic_of(const C* statistic, Strand strand)
 enum Cache { kL2 = 2, kL1 = 3 };  // As __builtin_prefetch names them.
 
 // Memory that a later pass will need. A pass prefetches as much of it as it computes, by default
-// into the L2 cache, since the tile in hand fills L1.
+// into the L2 cache, since the tile in hand fills L1. Prefetching more than memory can deliver
+// gains nothing, so a tile's operands are shared out among its passes.
 template <class C>
 struct Lookahead {
   uintptr_t address;
   int64_t strand_bytes, element_bytes;  // From one to the next.
-  // Added to element_bytes for each strand that advances, so that a span is fetched in order.
-  int64_t woven_bytes = 0;
+  // Instead, a span of memory is fetched in order, by this much for each vector of columns done.
+  int64_t span_bytes = 0;
 
   // One that stays on `cached` memory.
   static Lookahead none(const void* cached) { return {reinterpret_cast<uintptr_t>(cached), 0, 0}; }
@@ -63,13 +64,13 @@ struct Lookahead {
 
   // For memory whose elements are twice as wide as C, the half that this one leaves out.
   Lookahead second_half() const {
-    return {address + sizeof(Vec<C>), strand_bytes, element_bytes, woven_bytes};
+    return {address + sizeof(Vec<C>), strand_bytes, element_bytes, span_bytes};
   }
 
   template <int Vectors, Cache Into = kL2>
-  SOFTMAX_EXT_INLINE void touch(int64_t strand, int64_t at) const {
+  SOFTMAX_EXT_INLINE void touch(int64_t strand, int64_t at, int64_t done = 0) const {
     const uintptr_t first =
-        address + strand * strand_bytes + at * (element_bytes + Vectors * woven_bytes);
+        address + strand * strand_bytes + at * element_bytes + done * span_bytes;
 #pragma GCC unroll 4
     for (size_t i = 0; i < Vectors * sizeof(Vec<C>); i += kCacheLineBytes) {
       __builtin_prefetch(reinterpret_cast<void*>(first + i), /*rw=*/0, Into);

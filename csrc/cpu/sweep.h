@@ -234,8 +234,9 @@ struct ColumnSweep {
     };
     const auto makes = tabulate<N>([&](size_t i) SOFTMAX_EXT_INLINE { return formula(strand(i)); });
     const auto puts = tabulate<N>([&](size_t i) SOFTMAX_EXT_INLINE { return keep(strand(i)); });
+    const int64_t done = begin * strands + first * (end - begin);
     for (int64_t at = begin; at < end; ++at) {
-      (ahead.template touch<N>(first, at), ...);
+      (ahead.template touch<N>(first, at, done + (at - begin) * N), ...);
       unrolled<N, 1>(0, [&](int64_t i) SOFTMAX_EXT_INLINE { return makes[i](at); },
                      [&](int64_t i, const auto& value) SOFTMAX_EXT_INLINE {
         puts[i](at, value), take(i, value);

@@ -42,6 +42,8 @@ struct Tile {
 
   // ---- Geometry.
 
+  // Whether the lines go in chunks.
+  bool is_chunked() const { return tiling.chunks.parts() > 1; }
   int64_t block_strands() const { return Rows ? count : (count + lanes - 1) / lanes; }
   int64_t strands() const { return blocks * block_strands(); }
   // Entries of a PerLine array. Columns that do not fill their last vector repeat some lines.
@@ -176,13 +178,12 @@ struct Tile {
   SOFTMAX_EXT_INLINE std::optional<Values> borrow(const Operand& result) const {
     // Whole columns do better in scratch, whose pitch suits the cache. Columns that overlap cannot
     // be updated where they lie.
-    if (in_place(result) && !tiling.streams &&
-        (Rows || (tiling.chunks.parts() > 1 && count % lanes == 0))) {
+    if (in_place(result) && !tiling.streams && (Rows || (is_chunked() && count % lanes == 0))) {
       return own(result);
     }
     // A chunk of transposed rows that is one span of memory holds them untransposed as well.
-    const bool is_span = Rows && tiling.chunks.parts() > 1 && result.step == count &&
-                         result.strides[tiling.line_dim] == 1;
+    const bool is_span =
+        Rows && is_chunked() && result.step == count && result.strides[tiling.line_dim] == 1;
     if (!is_span || result.dtype != c10::CppTypeToScalarType<C>::value) return std::nullopt;
     return Values{own(result).data, length};
   }
@@ -227,16 +228,17 @@ struct Tile {
     }
   }
 
-  // Prefetches the operand's part of this tile, or of the one that probably comes `tiles` later.
-  SOFTMAX_EXT_INLINE Lookahead<C> lookahead(const Operand& operand, int64_t tiles) const {
+  // Prefetches the operand's part of the tile or chunk that probably comes next, or with `tiles` of
+  // 0, of this one.
+  SOFTMAX_EXT_INLINE Lookahead<C> lookahead(const Operand& operand, int64_t tiles = 1) const {
     // A call of one tile has nothing to wait for, and may be so small that this would show.
-    if (tiling.tiles == 1 && tiling.chunks.parts() == 1) return Lookahead<C>::none(this);
+    if (tiling.tiles == 1 && !is_chunked()) return no_lookahead();
     const Place lines = place(operand);
     const int64_t bytes = c10::elementSize(operand.dtype);
     const int64_t start = lines.origin + begin * operand.step;
     const auto address = reinterpret_cast<uintptr_t>(operand.data) + start * bytes;
     // A chunk's result is written long after this pass.
-    if (tiles == 0 && tiling.chunks.parts() > 1) return {address, 0, 0};
+    if (tiles == 0 && is_chunked()) return no_lookahead();
     if (Rows ? operand.step == 1 : lines.line_stride == 1 && blocks == 1) {
       return {address + tiles * distance_to_next(operand) * bytes,
               (Rows ? lines.line_stride : lanes) * bytes, operand.step * bytes};
@@ -244,12 +246,20 @@ struct Tile {
     // A transposed tile that is one span of memory is fetched as if it were not transposed.
     const int64_t span =
         lines(blocks - 1, count - 1) - lines.origin + (length - 1) * operand.step + 1;
-    if (span != blocks * count * length) return {address, 0, 0};
+    if (span != blocks * count * length) return no_lookahead();
     const uintptr_t next = address + tiles * span * bytes;
     if (Rows) return {next, length * bytes, bytes};
-    const int64_t vector_bytes = blocks * count * bytes / strands();
-    return {next, length * vector_bytes, 0, vector_bytes};
+    return {next, 0, 0, blocks * count * bytes / strands()};
   }
+
+  // Prefetches the chunk before this one, which the last pass of normalise() takes next.
+  SOFTMAX_EXT_INLINE Lookahead<C> lookbehind(const Operand& operand) const {
+    if (begin == 0) return no_lookahead();
+    const int64_t size = tiling.chunks.size(0);
+    return elements(-2 * size, size).lookahead(operand);
+  }
+
+  Lookahead<C> no_lookahead() const { return Lookahead<C>::none(&tiling); }
 
  private:
   // In elements, to the next chunk, or the next lines, or the first lines at the next index.

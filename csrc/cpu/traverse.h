@@ -120,7 +120,7 @@ class ChunkStatistics {
 template <class Tile, class Kernel>
 void reduce(const Tile& tile, Scratch<typename Tile::C>& scratch, const Kernel& kernel,
             typename Kernel::Stats& stats) {
-  if (tile.tiling.chunks.parts() == 1) {
+  if (!tile.is_chunked()) {
     kernel.reduce(tile, scratch, stats);
   } else {
     ChunkStatistics(tile, scratch, kernel).recall(tile, stats);
@@ -130,7 +130,7 @@ void reduce(const Tile& tile, Scratch<typename Tile::C>& scratch, const Kernel& 
 // Finds the statistics of a tile's lines, and writes the result.
 template <class Tile, class Kernel>
 void normalise(const Tile& tile, Scratch<typename Tile::C>& scratch, const Kernel& kernel) {
-  if (tile.tiling.chunks.parts() == 1) {
+  if (!tile.is_chunked()) {
     typename Kernel::Stats stats;
     kernel.finish(tile, scratch, kernel.reduce(tile, scratch, stats), stats);
     return;
