@@ -22,6 +22,7 @@ from tests.support import (
 # In float32 elements.
 SEGMENTS = [CONSTANTS["kKeptSegmentBytes"] // 4, CONSTANTS["kSegmentBytes"] // 4]
 SHARED = 2 * CONSTANTS["kSharedBytes"] // 4
+BIASED = CONSTANTS["kChunkBytes"] // 4
 KEPT = CONSTANTS["kMaxKeptBytes"] // 4
 
 each_compute_dtype = pytest.mark.parametrize(
@@ -100,6 +101,22 @@ def test_long_rows_have_the_same_bits_in_every_form(set_threads, threads, length
     expected = row_by_row(losses_and_gradient, input, target)
     for layout in [{}, *layouts]:
         assert_identical(losses_and_gradient(restrided(input, **layout), target), expected)
+
+
+@each_dtype
+@pytest.mark.parametrize("length", [65, 137, 593, 3 * min(SEGMENTS) + 7, BIASED, BIASED + 1])
+@pytest.mark.parametrize("mask_shape", [None, (2, 1, 1), (2, 1, 7), (2, 3, 7)], ids=str)
+def test_a_scale_and_a_float_mask_are_accurate(mask_shape, length, dtype):
+    input = (torch.randn(2, 3, 7, length) * 9).to(dtype)
+    mask = mask_shape and torch.randn(*mask_shape, length).to(dtype)
+    grad = torch.randn_like(input)
+    if mask is not None:
+        mask[0, ..., length // 3 :], mask[1, 0, 0] = -math.inf, -math.inf
+        grad[1, 0, 0, 5] = math.nan  # in a row that is empty, and so has no gradient
+    expected = verify_softmax(ext.softmax, input, grad=grad, scale=-0.3, mask=mask)
+    call = partial(ext.softmax, scale=-0.3, mask=None if mask is None else mask.double())
+    staged = value_and_gradient(call, restrided(input, step=2), restrided(grad, step=2))
+    assert_identical(staged, expected)
 
 
 @pytest.mark.parametrize("length", [3 * min(SEGMENTS) + 7, KEPT + 77])

@@ -124,7 +124,10 @@ class Gradient {
     if (!targets_.are_spread()) {
       return write_with([](Strand) { return [](int64_t, Vec<C>, Vec<C> share) { return share; }; });
     }
-    write_with([spread = targets_.spread(chunk, scratch), this](Strand strand) SOFTMAX_EXT_INLINE {
+    // The probabilities of whole lines were staged for their mass.
+    const bool is_staged = !targets_.are_classes() && !chunk.is_chunked();
+    write_with([spread = targets_.spread(chunk, scratch, is_staged), this](Strand strand)
+                   SOFTMAX_EXT_INLINE {
       return [spread = spread(strand), grad = statistic_of<Tile::kRows>(grad_, strand)](
                  int64_t at, Vec<C>, Vec<C> share)
                  SOFTMAX_EXT_INLINE { return share - grad * spread(at); };

@@ -34,6 +34,8 @@ struct Masking {
   std::optional<Operand> query;  // Causal: a line sees its elements up to dot(index, strides).
   bool safe = false;             // A line of only -inf gives zeros, not NaN.
 
+  bool has_boolean_mask() const { return mask && mask->dtype == c10::kBool; }
+  bool hides() const { return query || has_boolean_mask(); }
   bool is_plain() const { return scale == 1 && !mask && !query && !safe; }
 };
 

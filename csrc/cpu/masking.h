@@ -32,8 +32,8 @@ class Visibility {
   template <class Body>
   SOFTMAX_EXT_INLINE void apply(C* buffer, const Body& body) const {
     const Tile tile = near();
-    const bool masked = masking_.mask && masking_.mask->dtype == c10::kBool;
-    if (!masked && !masking_.query) {
+    const bool masked = masking_.has_boolean_mask();
+    if (!masking_.hides()) {
       return body([](Strand) { return [](int64_t, Vec<C> value, Vec<C>) { return value; }; });
     }
     auto keep = tile.in(buffer);

@@ -60,9 +60,18 @@ struct Read {
 
   // Lanes from `count` on repeat the last element.
   SOFTMAX_EXT_INLINE static void strided(T* memory, int64_t stride, C* staged, int64_t count) {
-    store(staged, from_lanes<C>([&](int64_t u) SOFTMAX_EXT_INLINE {
-      return load_one<C>(memory + std::min(u, count - 1) * stride);
-    }));
+    const auto element = [&](int64_t u) SOFTMAX_EXT_INLINE {
+      return memory + std::min(u, count - 1) * stride;
+    };
+    if constexpr (sizeof(T) == 2 && sizeof(C) == 4 && !kIsEmulated) {
+      // They are widened together.
+      const auto bits = native_from_lanes<uint16_t, kLanes<C>>(
+          [&](int u) SOFTMAX_EXT_INLINE { return element(u)->x; });
+      store(staged, load<C>(cast_bits<std::array<T, kLanes<C>>>(bits).data()));
+    } else {
+      store(staged,
+            from_lanes<C>([&](int u) SOFTMAX_EXT_INLINE { return load_one<C>(element(u)); }));
+    }
   }
 };
 

@@ -14,6 +14,13 @@ bool suits_pipeline(const Shape& shape, int64_t banded_bytes = kMaxBandBytes) {
   return shape.inner == 1 && !(bytes <= banded_bytes && is_band<C, true>(shape.length));
 }
 
+// Attention's rows, with a scale or a float mask and nothing hidden, have stages of their own.
+template <class C>
+bool suits_biased_pipeline(const Shape& shape, const Masking& masking) {
+  return !masking.is_plain() && !masking.hides() && suits_pipeline<C>(shape, kUnpipelinedBytes) &&
+         shape.length * sizeof(C) <= kChunkBytes;
+}
+
 template <class C>
 inline constexpr bool kReadsHalves = sizeof(C) == 4 && !kIsEmulated;
 
@@ -23,6 +30,13 @@ bool need_no_staging(const Operand& first, const auto&... others) {
   const size_t bytes = c10::elementSize(first.dtype);
   return (bytes == sizeof(C) || (bytes == 2 && kReadsHalves<C>)) && first.step == 1 &&
          ((others.step == 1 && others.dtype == first.dtype) && ...);
+}
+
+inline bool is_broadcast(const Shape& shape, const Operand& operand) {
+  for (size_t dim = 0; dim < shape.sizes.size(); ++dim) {
+    if (shape.sizes[dim] > 1 && operand.strides[dim] == 0) return true;
+  }
+  return false;
 }
 
 // Calls body<T>() with the type in which the pipeline meets an operand.
@@ -46,7 +60,7 @@ RowsOf<C, T> rows_in(const Tile<C, true>& tile, const Operand& operand) {
 template <class T, class C>
 RowsOf<C, T> read_rows(const Tile<C, true>& tile, const Operand& operand, C* buffer) {
   if constexpr (std::is_same_v<C, T>) {
-    const auto rows = tile.read(operand, buffer);
+    const auto rows = tile.read(operand, buffer, /*shared=*/true);
     return {rows.data, rows.pitch};
   } else {
     return rows_in<T>(tile, operand);
@@ -127,7 +141,7 @@ void each_pipeline(const Shape& shape, const Operand& result, Merge<C> merge, bo
                        {.buffers = buffers,
                         .segment_bytes = keeps_terms ? kKeptSegmentBytes : kSegmentBytes,
                         .result = &result,
-                        .inputs = arity});
+                        .inputs = (!is_broadcast(shape, inputs) + ...)});
 
   each_tile<C, true>(shape, tiling, [&](const Rows& tile, Scratch<C>& scratch) {
     const bool is_whole = tiling.chunks.parts() == 1;

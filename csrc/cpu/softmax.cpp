@@ -233,12 +233,15 @@ template <class Rows, class C = typename Rows::Compute>
 struct ProbabilityStages : Stages<C> {
   static constexpr bool kHasPeaks = true;
   Rows logits;
+  C empty = kInfinity<C>;  // The factor for a row with nothing in it.
 
   SOFTMAX_EXT_INLINE auto terms(Segment segment, Vec<C> peak) const {
     return [x = logits(segment), peak](int64_t at)
                SOFTMAX_EXT_INLINE { return exp_nonpositive(x(at) - peak); };
   }
-  SOFTMAX_EXT_INLINE Vec<C> statistic(Vec<C> sum) const { return Vec<C>(1) / sum; }
+  SOFTMAX_EXT_INLINE Vec<C> statistic(Vec<C> sum) const {
+    return if_equal(sum, Vec<C>(0), Vec<C>(empty), Vec<C>(1) / sum);
+  }
   SOFTMAX_EXT_INLINE auto result(Segment segment, Vec<C> peak, Vec<C> factor) const {
     return [term = terms(segment, peak), factor](int64_t at)
                SOFTMAX_EXT_INLINE { return term(at) * factor; };
@@ -277,8 +280,41 @@ void normalise_rows(const Softmax& call) {
   each_pipeline<C>(call.shape, call.output, merge, /*keeps_terms=*/!call.log, run, call.input);
 }
 
+// input * scale + bias, as rows.
+template <class Rows>
+struct Biased {
+  using Compute = typename Rows::Compute;
+  Rows input, bias;
+  Compute scale;
+
+  SOFTMAX_EXT_INLINE auto operator()(Segment segment) const {
+    return [x = input(segment), b = bias(segment), scale = Vec<Compute>(scale)](int64_t at)
+               SOFTMAX_EXT_INLINE { return x(at) * scale + b(at); };
+  }
+};
+
+// Such rows are short enough that their exponentials are always kept.
+template <class C>
+void normalise_biased_rows(const Softmax& call) {
+  alignas(kCacheLineBytes) static char zeros[kChunkBytes];
+  const Operand no_bias{zeros, call.input.dtype, Dims(call.shape.sizes.size()), 1};
+  const auto run = [&]<class Rows>(const auto& pipeline, Rows input, Rows bias) {
+    const Biased<Rows> logits{input, bias, C(call.masking.scale)};
+    const C empty = call.masking.safe ? 0 : kInfinity<C>;
+    run_any(pipeline, KeptProbabilityStages<Biased<Rows>>{{{}, logits, empty}, *pipeline.kept},
+            input.lookahead(), bias.lookahead());
+  };
+  each_pipeline<C>(call.shape, call.output, merge_exponentials<C>, /*keeps_terms=*/true, run,
+                   call.input, call.masking.mask.value_or(no_bias));
+}
+
 template <class C>
 void run_in(const Softmax& call) {
+  if constexpr (!kIsEmulated) {
+    if (!call.log && suits_biased_pipeline<C>(call.shape, call.masking)) {
+      return normalise_biased_rows<C>(call);
+    }
+  }
   const bool is_plain = call.masking.is_plain();
   if (is_plain && suits_pipeline<C>(call.shape, call.log ? kMaxBandBytes : kUnpipelinedBytes))
     return normalise_rows<C>(call);

@@ -104,6 +104,35 @@ struct GradientStages : Stages<C> {
   }
 };
 
+// The same with a scale. A row's "peak" is 1, unless it is safe and its output is all zeros.
+template <class Rows, class C = typename Rows::Compute>
+struct ScaledGradientStages : GradientStages<Rows, false> {
+  static constexpr bool kHasPeaks = true;
+  C scale, dead;  // The output of a row that has no gradient, or NaN.
+
+  SOFTMAX_EXT_INLINE auto logits(Segment segment) const {
+    return [y = this->output(segment), dead = Vec<C>(dead)](int64_t at)
+               SOFTMAX_EXT_INLINE { return if_equal(y(at), dead, Vec<C>(0), Vec<C>(1)); };
+  }
+  SOFTMAX_EXT_INLINE auto result(Segment segment, Vec<C> peak, Vec<C> sum) const {
+    return [plain = GradientStages<Rows, false>::result(segment, peak, sum), scale = Vec<C>(scale),
+            live = peak != Vec<C>(0)](int64_t at)
+               SOFTMAX_EXT_INLINE { return (plain(at) * scale) & live; };
+  }
+};
+
+template <class C>
+void differentiate_scaled_rows(const SoftmaxBackward& call) {
+  static_assert(kChunkBytes <= 2 * kSegmentBytes, "these rows have no segments to merge");
+  const C scale = call.masking.scale, dead = call.masking.safe ? 0 : NAN;
+  const auto run = [&]<class Rows>(const auto& pipeline, Rows grad, Rows output) {
+    run_any(pipeline, ScaledGradientStages<Rows>{{{}, grad, output}, scale, dead}, grad.lookahead(),
+            output.lookahead());
+  };
+  each_pipeline<C>(call.shape, call.result, /*merge=*/nullptr, /*keeps_terms=*/false, run,
+                   call.grad, call.output);
+}
+
 template <class C>
 void differentiate_rows(const SoftmaxBackward& call) {
   const auto run = [&]<class Rows>(const auto& pipeline, Rows grad, Rows output) {
@@ -132,6 +161,11 @@ struct OfBands {
 
 template <class C>
 void run_in(const SoftmaxBackward& call) {
+  if constexpr (!kIsEmulated) {
+    if (!call.log && suits_biased_pipeline<C>(call.shape, call.masking)) {
+      return differentiate_scaled_rows<C>(call);
+    }
+  }
   if (call.masking.is_plain() && suits_pipeline<C>(call.shape)) return differentiate_rows<C>(call);
   const bool is_plain = call.masking.is_plain() && !call.log;
   const Tiling tiling =

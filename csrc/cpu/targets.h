@@ -124,12 +124,13 @@ class Targets {
     });
   }
 
-  // The spread mass, as formula(strand)(at).
+  // The spread mass, as formula(strand)(at). With `is_staged`, the last call was for this tile too.
   template <class Tile>
-  auto spread(const Tile& tile, Scratch<C>& scratch) const {
+  auto spread(const Tile& tile, Scratch<C>& scratch, bool is_staged = false) const {
     const bool soft = !are_classes(), weighted = weights_.has_value();
+    const bool reads = soft && (!is_staged || tile.in_place(loss_.target));
     const auto probabilities =
-        soft ? tile.read(loss_.target, scratch[kProbabilities]) : tile.in(scratch[kProbabilities]);
+        reads ? tile.read(loss_.target, scratch[kProbabilities]) : tile.in(scratch[kProbabilities]);
     const auto weights = weighted ? tile.read(*weights_, scratch[kWeights], /*shared=*/true)
                                   : tile.in(scratch[kWeights]);
     return [=, sharp = Vec<C>(sharp), uniform = Vec<C>(uniform)](Strand strand) SOFTMAX_EXT_INLINE {

@@ -102,11 +102,16 @@ SOFTMAX_EXT_INLINE inline C mask_of(bool condition) {
 }
 
 // The vector whose lane `i` is lane(i).
+template <class T, int N, class Lane>
+SOFTMAX_EXT_INLINE inline Native<T, N> native_from_lanes(const Lane& lane) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) SOFTMAX_EXT_INLINE {
+    return Native<T, N>{static_cast<T>(lane(I))...};
+  }(std::make_integer_sequence<int, N>());
+}
+
 template <class C, class Lane>
 SOFTMAX_EXT_INLINE inline Vec<C> from_lanes(const Lane& lane) {
-  return [&]<int... I>(std::integer_sequence<int, I...>) SOFTMAX_EXT_INLINE {
-    return cast_bits<Vec<C>>(Native<C>{static_cast<C>(lane(I))...});
-  }(std::make_integer_sequence<int, kLanes<C>>());
+  return cast_bits<Vec<C>>(native_from_lanes<C, kLanes<C>>(lane));
 }
 
 template <class C>
