@@ -6,6 +6,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/MemoryFormat.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include "backend.h"
 #include "override.h"
@@ -27,6 +28,11 @@ bool parse(PyObject* object, int64_t& value) {
   int overflow = 1;
   if (PyLong_CheckExact(object)) value = PyLong_AsLongLongAndOverflow(object, &overflow);
   return !overflow;
+}
+
+bool parse(PyObject* object, SymInt& value) {
+  int64_t integer;
+  return parse(object, integer) && (value = integer, true);
 }
 
 bool parse(PyObject* object, double& value) {
@@ -79,41 +85,51 @@ bool parse(PyObject* object, optional<T>& value) {
   return object == Py_None || parse(object, value.emplace());
 }
 
-// A Python function that calls Op() with positional arguments of these types.
-template <auto Op, class... Arguments>
+template <class T>
+bool is_tiny(const T& argument) {
+  if constexpr (std::is_same_v<T, Tensor>) {
+    return argument.is_cpu() && !argument.is_nested() &&
+           argument.sym_numel().maybe_as_int() <= kTinyElements;
+  }
+  return true;
+}
+
+PyObject* wrap(Tensor tensor) { return THPVariable_Wrap(std::move(tensor)); }
+
+PyObject* wrap(const LossResults& results) { return pybind11::cast(results).release().ptr(); }
+
+// What holds an argument that an op takes as a T.
+template <class T>
+using Holder = std::conditional_t<std::is_same_v<T, IntArrayRef>, at::DimVector, std::decay_t<T>>;
+
+template <class Result, class... Arguments>
+std::tuple<Holder<Arguments>...> holders_for(const c10::TypedOperatorHandle<Result(Arguments...)>&);
+
+// A Python function that calls Op() with all its arguments by position.
+template <auto Op>
 PyObject* enter(PyObject*, PyObject* const* objects, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  std::tuple<Arguments...> arguments;
+  decltype(holders_for(Op())) arguments;
   const bool is_plain =
-      count == sizeof...(Arguments) && !at::impl::torch_function_mode_enabled() &&
+      count == std::tuple_size_v<decltype(arguments)> && !at::impl::torch_function_mode_enabled() &&
       !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer) &&
       std::apply([&](auto&... values) { return (parse(*objects++, values) && ...); }, arguments);
   if (!is_plain) Py_RETURN_NOTIMPLEMENTED;
-  Tensor result;
-  {
+  return wrap(std::apply([](const auto&... values) {
     // Handing over the GIL costs more than a tiny call holds it.
-    const Tensor& input = std::get<0>(arguments);
     optional<pybind11::gil_scoped_release> release;
-    if (!input.is_cpu() || input.is_nested() || input.sym_numel().maybe_as_int() > kTinyElements)
-      release.emplace();
-    result = std::apply([](const auto&... values) { return Op().call(values...); }, arguments);
-  }
-  return THPVariable_Wrap(std::move(result));
+    if (!(is_tiny(values) && ...)) release.emplace();
+    return Op().call(values...);
+  }, arguments));
   END_HANDLE_TH_ERRORS
 }
-
-template <bool Log, class Scale>
-constexpr auto kSoftmax =
-    enter<ops::softmax<Log, Scale>, Tensor, at::DimVector, optional<ScalarType>, optional<Scale>,
-          optional<Tensor>, bool, optional<bool>, optional<MemoryFormat>>;
-constexpr auto kCrossEntropy = enter<ops::cross_entropy, Tensor, Tensor, optional<Tensor>, int64_t,
-                                     std::string_view, double, optional<ScalarType>>;
 
 template <bool Log>
 PyObject* enter_softmax(PyObject* module, PyObject* const* objects, Py_ssize_t count) {
   constexpr int kScale = 3;
   const bool tensor_scale = count > kScale && THPVariable_CheckExact(objects[kScale]);
-  return (tensor_scale ? kSoftmax<Log, Tensor> : kSoftmax<Log, Scalar>)(module, objects, count);
+  return tensor_scale ? enter<ops::softmax<Log, Tensor>>(module, objects, count)
+                      : enter<ops::softmax<Log, Scalar>>(module, objects, count);
 }
 
 PyMethodDef entry(const char* name,
@@ -124,7 +140,10 @@ PyMethodDef entry(const char* name,
 
 PyMethodDef entries[] = {entry("softmax", enter_softmax<false>),
                          entry("log_softmax", enter_softmax<true>),
-                         entry("cross_entropy", kCrossEntropy),
+                         entry("cross_entropy", enter<ops::cross_entropy>),
+                         entry("_softmax_backward", enter<ops::softmax_backward>),
+                         entry("_cross_entropy_forward", enter<ops::loss_forward>),
+                         entry("_cross_entropy_backward", enter<ops::loss_backward>),
                          {}};
 
 }  // namespace

@@ -1,7 +1,7 @@
 """Lets plain ``torch.ops.softmax_ext`` calls use the direct entries too.
 
 Torch's parser spends time on every argument of a schema, and these ops have so many that a tiny
-call would cost more than one to ``torch.ops.aten.softmax``.
+call would cost more than one to ``torch.ops.aten.softmax``. Compiled graphs call these ops too.
 """
 
 from collections.abc import Callable
@@ -13,8 +13,8 @@ import torch
 from . import _C
 
 
-def _install(packet: Any, entry: Callable[..., torch.Tensor]) -> None:
-    general, schema = packet._op, packet.default._schema
+def _install(op: Any, schema: torch.FunctionSchema, entry: Callable[..., Any]) -> None:
+    general = op._op
     names = tuple(argument.name for argument in schema.arguments)
     defaults = tuple(argument.default_value for argument in schema.arguments)
     positional = sum(not argument.kwarg_only for argument in schema.arguments)
@@ -22,7 +22,7 @@ def _install(packet: Any, entry: Callable[..., torch.Tensor]) -> None:
     remaining = [dict(zip(names[n:], defaults[n:], strict=True)) for n in range(positional + 1)]
 
     @wraps(general)
-    def call(*args: Any, **kwargs: Any) -> torch.Tensor:
+    def call(*args: Any, **kwargs: Any) -> Any:
         result: Any = NotImplemented
         if len(args) <= positional:
             # An unknown or repeated name makes one argument too many, which the entry declines.
@@ -30,8 +30,11 @@ def _install(packet: Any, entry: Callable[..., torch.Tensor]) -> None:
             result = entry(*args, *others.values())
         return general(*args, **kwargs) if result is NotImplemented else result
 
-    packet._op = call
+    op._op = call
 
 
-for _name in ("softmax", "log_softmax", "cross_entropy"):
-    _install(getattr(torch.ops.softmax_ext, _name), getattr(_C, _name))
+_PUBLIC = ("softmax", "log_softmax", "cross_entropy")
+for _name in (*_PUBLIC, "_softmax_backward", "_cross_entropy_forward", "_cross_entropy_backward"):
+    _packet = getattr(torch.ops.softmax_ext, _name)
+    for _op in (_packet, _packet.default):
+        _install(_op, _packet.default._schema, getattr(_C, _name))
