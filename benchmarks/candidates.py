@@ -157,7 +157,17 @@ def _reference(problem: Problem, tensors: Tensors) -> object:
         if tensor is not None and tensor.is_floating_point()
     }
     tensors, problem = replace(tensors, **floats), replace(problem, interface="function")
-    return _call(_unfused(problem, tensors), problem, tensors)()
+    call = _call(_unfused(problem, tensors), problem, tensors)
+    if problem.op not in ("softmax", "log_softmax"):
+        return call()
+
+    # A softmax's gradient is that of the output as it was rounded.
+    def rounded(saved: Tensor) -> Tensor:
+        is_float = saved.is_floating_point()
+        return saved.detach().to(problem.output_dtype).to(saved.dtype) if is_float else saved
+
+    with torch.autograd.graph.saved_tensors_hooks(rounded, lambda saved: saved):
+        return call()
 
 
 def _unfused(problem: Problem, tensors: Tensors) -> Forward:
