@@ -124,22 +124,14 @@ PyObject* enter(PyObject*, PyObject* const* objects, Py_ssize_t count) {
   END_HANDLE_TH_ERRORS
 }
 
-template <bool Log>
-PyObject* enter_softmax(PyObject* module, PyObject* const* objects, Py_ssize_t count) {
-  constexpr int kScale = 3;
-  const bool tensor_scale = count > kScale && THPVariable_CheckExact(objects[kScale]);
-  return tensor_scale ? enter<ops::softmax<Log, Tensor>>(module, objects, count)
-                      : enter<ops::softmax<Log, Scalar>>(module, objects, count);
-}
-
 PyMethodDef entry(const char* name,
                   PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
           METH_FASTCALL, nullptr};
 }
 
-PyMethodDef entries[] = {entry("softmax", enter_softmax<false>),
-                         entry("log_softmax", enter_softmax<true>),
+PyMethodDef entries[] = {entry("softmax", enter<ops::softmax<false>>),
+                         entry("log_softmax", enter<ops::softmax<true>>),
                          entry("cross_entropy", enter<ops::cross_entropy>),
                          entry("_softmax_backward", enter<ops::softmax_backward>),
                          entry("_cross_entropy_forward", enter<ops::loss_forward>),

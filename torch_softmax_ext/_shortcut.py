@@ -16,12 +16,15 @@ from . import _C
 def _install(op: Any, schema: torch.FunctionSchema, entry: Callable[..., Any]) -> None:
     general = op._op
     names = tuple(argument.name for argument in schema.arguments)
-    defaults = tuple(argument.default_value for argument in schema.arguments)
+    # The entries decline an argument that is missing.
+    defaults = tuple(
+        argument.default_value if argument.has_default_value() else NotImplemented
+        for argument in schema.arguments
+    )
     positional = sum(not argument.kwarg_only for argument in schema.arguments)
     # For each number of positional arguments, the defaults of the others by name.
     remaining = [dict(zip(names[n:], defaults[n:], strict=True)) for n in range(positional + 1)]
 
-    @wraps(general)
     def call(*args: Any, **kwargs: Any) -> Any:
         result: Any = NotImplemented
         if len(args) <= positional:
@@ -30,7 +33,11 @@ def _install(op: Any, schema: torch.FunctionSchema, entry: Callable[..., Any]) -
             result = entry(*args, *others.values())
         return general(*args, **kwargs) if result is NotImplemented else result
 
-    op._op = call
+    # Dynamo would take this frame for the user's, where the caller's is one that it skips.
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(call.__code__, skip)
+    op._op = wraps(general)(call)
 
 
 _PUBLIC = ("softmax", "log_softmax", "cross_entropy")

@@ -38,12 +38,13 @@ def _divisor(index: Tensor, rule: _Rule, dtype: torch.dtype) -> int | Tensor:
 def _index_gradient(p: Tensor, label: Tensor, rule: _Rule, overwrite: bool) -> Tensor:
     """``grad_scale * (p - target) / divisor``."""
     dim, index = rule.dim, _without_ignored(label, rule)
-    # Subtracting 1 first keeps the digits of a p near 1.
-    minus_one = p.new_full(index.shape, -1)
-    gradient = (p.scatter_add_ if overwrite else p.scatter_add)(dim, index, minus_one)
+    # Under vmap this is also the range check. Subtracting 1 first keeps the digits of a p near 1.
+    gradient = (p.scatter_add_ if overwrite else p.scatter_add)(
+        dim, index, p.new_full(index.shape, -1)
+    )
     if alpha := rule.smooth_alpha:
         share = alpha / max(p.shape[dim] - 1, 1)
-        gradient = gradient.sub_(share).scatter_add(dim, index, minus_one * -(alpha + share))
+        gradient.sub_(share).scatter_add_(dim, index, p.new_full(index.shape, alpha + share))
     factor = rule.grad_scale / _divisor(label, rule, p.dtype)
     if isinstance(factor, Tensor) or factor != 1:
         gradient.mul_(factor)

@@ -60,7 +60,8 @@ void summarise_rows(const Tile<C, true>& tile, const Operand& input, Scratch<C>&
                   RestStages<RowsOf<C, T>>{{}, logits}, logits.lookahead());
     });
   });
-  const auto [peaks, rests, pitch] = workspace.merged(merge_all_but_peak<C>);
+  workspace.merge_rows(merge_all_but_peak<C>);
+  const auto [peaks, rests, pitch] = workspace.summaries();
   for (int64_t row = 0; row < tile.count; ++row) {
     stats[kPeak][row] = peaks[row * pitch], stats[kSum][row] = rests[row * pitch];
   }
@@ -72,7 +73,7 @@ LossTotals find_losses(const CrossEntropy& call, const Targets<C>& targets, cons
   typename LossStatistics<Tile>::Stats stats;
   if (ignored) {
     for (C* statistic : stats) tile.fill(statistic, 0);
-  } else if (!tile.tiling.segment_bytes) {
+  } else if (!tile.tiling.is_pipelined()) {
     reduce(tile, scratch, LossStatistics<Tile>{call.loss.input, targets}, stats);
   } else if constexpr (Tile::kRows) {
     summarise_rows(tile, call.loss.input, scratch, stats);

@@ -1,5 +1,5 @@
 // Cross-entropy, backward: g * (softmax(x) * sum(t) - t), from the saved peaks and log-sums.
-#include "elementary.h"
+#include "statistics.h"
 #include "targets.h"
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
@@ -21,13 +21,8 @@ struct SpreadMass {
 
 // The gradient of plain rows, apart from their classes, as the last stage of the pipeline.
 template <class Rows, class C = typename Rows::Compute>
-struct ShareStages : Stages<C> {
-  Rows logits;
-
-  SOFTMAX_EXT_INLINE auto result(Segment row, Vec<C> peak, Vec<C> factor) const {
-    return [x = logits(row), peak, factor](int64_t at)
-               SOFTMAX_EXT_INLINE { return exp_nonpositive(x(at) - peak) * factor; };
-  }
+struct ShareStages : ProbabilityStages<Rows> {
+  SOFTMAX_EXT_INLINE Vec<C> statistic(Vec<C> factor) const { return factor; }
 };
 
 template <class Tile, class C = typename Tile::C>
@@ -91,7 +86,7 @@ class Gradient {
                                     .summaries = {peak_, factor_, 1},
                                     .result = rows_in<T>(chunk, call_.result),
                                     .streams = chunk.tiling.streams};
-      flow<kWrites>(pipeline, 0, chunk.count, ShareStages<RowsOf<C, T>>{{}, logits},
+      flow<kWrites>(pipeline, 0, chunk.count, ShareStages<RowsOf<C, T>>{{{}, logits}},
                     logits.lookahead());
     });
   }
@@ -164,7 +159,7 @@ void run_in(const CrossEntropyBackward& call) {
   const Targets<C> targets(call.loss);
   const C smoothing_mass = targets.smoothing_mass();
   const Tiling tiling =
-      choose_tiling<C>(call.loss.shape, call.loss.input, targets.work(call.result));
+      choose_tiling<C>(call.loss.shape, call.loss.input, targets.work(&call.result));
   traverse<C>(call.loss.shape, tiling, [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
     targets.each_part(tile, [&](const Tile& part, bool ignored) {
       if (!ignored) return Gradient<Tile>(call, targets, part).write(smoothing_mass, scratch);

@@ -39,7 +39,7 @@ __attribute__((noinline)) void flow(const Pipeline<C, T> pipeline, int64_t row, 
   constexpr int64_t lag = sums && writes;
   const Segments<C> segments = pipeline.segments;
   const auto [peaks, summaries, pitch] = pipeline.summaries;
-  const int64_t parts = segments.count, size = segments.size, slots = parts + 1;
+  const int64_t parts = segments.count, size = segments.size, slots = segments.slots();
   const bool is_end_to_end = pipeline.result.pitch == segments.length;
   const bool keeps_in_result = pipeline.keeps_in_result();
   const auto lines_to_write = keeps_in_result || (writes && !pipeline.streams)
@@ -73,19 +73,21 @@ __attribute__((noinline)) void flow(const Pipeline<C, T> pipeline, int64_t row, 
         outlet.aim(pipeline.result.first(step.earlier), step.length,
                    !ends_row || (is_end_to_end && !is_final));
       }
-      const int64_t lead = sums && Kernel::kHasPeaks, written = keeps_in_result ? row : row - lag;
+      // The first stage is followed in memory, and so is the last, whose rows have left L1. Beside
+      // two inputs, there is no room for that.
+      const int64_t lead = Kernel::kHasPeaks, written = keeps_in_result ? row : row - lag;
       const Segment front = parts > 1 ? Segment{row, begin + lead * size} : Segment{row + lead};
-      const Findings<C> found = advance<(sums ? kScans : 0) | Active, false>(
-          stages, step, outlet, [&]<int N>(int64_t at) SOFTMAX_EXT_INLINE {
+      const auto prefetch = [&]<int N>(int64_t at) SOFTMAX_EXT_INLINE {
         if (sums) (ahead.template touch<N, kL1>(front.row, front.begin + at), ...);
-        // What the last stage reads has left L1. Beside two inputs, there is no room to fetch it.
-        if constexpr (writes && requires { stages.keep.data; }) {
+        if constexpr (writes && Kernel::kKeepsTerms) {
           RowsOf<C, C>{stages.keep(step.earlier).data}.lookahead().template touch<N, kL1>(0, at);
         } else if (writes && (!sums || sizeof...(ahead) == 1)) {
           (ahead.template touch<N, kL1>(step.earlier.row, begin + at), ...);
         }
         lines_to_write.template touch<N, kL1>(written, begin + at);
-      });
+      };
+      const Findings<C> found =
+          advance<(sums ? kScans : 0) | Active, false>(stages, step, outlet, prefetch);
       if (sums) {
         peaks[row * pitch + part] = first_lane(std::exchange(step.peak, found.later_peak));
         summaries[row * pitch + part] = first_lane(found.summary);
@@ -95,7 +97,7 @@ __attribute__((noinline)) void flow(const Pipeline<C, T> pipeline, int64_t row, 
   }
 }
 
-// Folding its lanes takes longer than a short row does, so the stages of those are further apart.
+// The same for short rows, whose stages are further apart.
 template <class C, class T, class Kernel, class... Lookaheads>
 __attribute__((noinline)) void flow_short(const Pipeline<C, T> pipeline, const Kernel stages,
                                           const Lookaheads... ahead) {

@@ -91,24 +91,21 @@ class Workspace {
             .kept = kept(chunk.begin)};
   }
 
-  // Merges each row's segments, and returns where the first of each now has the result.
-  Summaries<C> merged(Merge<C> merge) {
-    const Summaries<C> all = summaries(0);
+  // Afterwards, the summary of a row's first segment holds for the whole row.
+  void merge_rows(Merge<C> merge) {
     for (int64_t row = 0; row < rows_ && segments_.count > 1; ++row) {
-      merge(all.partials(row, segments_.count));
+      merge(summaries().partials(row, segments_.count));
     }
-    return all;
+  }
+
+  Summaries<C> summaries(int64_t first = 0) {
+    return {memory_[0] + first, memory_[0] + rows_ * pitch_ + first, overlaps_ ? 0 : pitch_};
   }
 
  private:
   int64_t room_for_terms(const Tile<C, true>& tile) const {
-    const int64_t ring = are_short<C>(tile.length) ? 2 * kShortRowLag : segments_.count + 1;
-    const int64_t size = overlaps_ ? ring * segments_.pitch() : tile.buffer_size();
+    const int64_t size = overlaps_ ? segments_.slots() * segments_.pitch() : tile.buffer_size();
     return size * sizeof(C) <= kMaxKeptBytes ? size : 0;
-  }
-
-  Summaries<C> summaries(int64_t first) {
-    return {memory_[0] + first, memory_[0] + rows_ * pitch_ + first, overlaps_ ? 0 : pitch_};
   }
 
   std::optional<Kept<C>> kept(int64_t begin) {
@@ -149,7 +146,9 @@ void each_pipeline(const Shape& shape, const Operand& result, Merge<C> merge, bo
     const auto send = [&](int passes, const Rows& chunk, Scratch<C>& scratch) {
       with_row_type<C>(tiling, result, [&]<class T>() {
         Pipeline<C, T> pipeline = workspace.template pipeline<T>(passes, chunk);
-        pipeline.result = rows_in<T>(chunk, result);
+        const bool is_direct = buffers == 0 || chunk.in_place(result);
+        pipeline.result = is_direct ? rows_in<T>(chunk, result)
+                                    : RowsOf<C, T>{reinterpret_cast<T*>(scratch[arity])};
         pipeline.streams = tiling.streams;
         pipeline.merge = merge;
         const bool reads = passes != kWrites || !pipeline.kept;
@@ -157,7 +156,7 @@ void each_pipeline(const Shape& shape, const Operand& result, Merge<C> merge, bo
           return reads ? read_rows<T>(chunk, *operands[i], scratch[i]) : pipeline.result;
         });
         const auto run = [&] { std::apply([&](auto... each) { body(pipeline, each...); }, rows); };
-        if (buffers == 0 || passes == kSums) return run();
+        if (is_direct || passes == kSums) return run();
         if constexpr (std::is_same_v<C, T>) {
           chunk.write_through(result, scratch[arity], [&](Strands<C, true> written) {
             pipeline.result = {written.data, written.pitch};
@@ -169,7 +168,7 @@ void each_pipeline(const Shape& shape, const Operand& result, Merge<C> merge, bo
     if (is_whole) return send(kSums | kWrites, tile, scratch);
     each_chunk(tile, scratch, buffers,
                [&](const Rows& chunk, Scratch<C>& scratch) { send(kSums, chunk, scratch); });
-    workspace.merged(merge);
+    workspace.merge_rows(merge);
     each_chunk(tile, scratch, buffers,
                [&](const Rows& chunk, Scratch<C>& scratch) { send(kWrites, chunk, scratch); },
                /*backwards=*/true);

@@ -11,6 +11,9 @@ struct Segment {
   int64_t slot = 0;  // In a ring of segments.
 };
 
+// A row of one segment must not be cut into chunks, which would each take it for their own.
+static_assert(kChunkBytes == 2 * kSegmentBytes && kKeptSegmentBytes <= kSegmentBytes);
+
 // Whether rows are so short that they take the pipeline's simpler loop.
 template <class C>
 bool are_short(int64_t length) {
@@ -32,6 +35,8 @@ struct Segments {
   }
 
   int64_t size_of(int64_t part) const { return part + 1 < count ? size : length - part * size; }
+  // Of a ring that holds their terms until they are written.
+  int64_t slots() const { return are_short<C>(length) ? 2 * kShortRowLag : count + 1; }
   // Whole vectors that hold any of them.
   int64_t pitch() const { return (size + kLanes<C>)&-kLanes<C>; }
 };

@@ -228,28 +228,10 @@ void normalise_bands(const Softmax& call, const Tile& tile, Scratch<C>& scratch)
                                   BandStatistic<C, Tile::kRows>{sums});
 }
 
-// Plain rows, as stages of the pipeline. Exponentials that cannot be kept are computed again.
-template <class Rows, class C = typename Rows::Compute>
-struct ProbabilityStages : Stages<C> {
-  static constexpr bool kHasPeaks = true;
-  Rows logits;
-  C empty = kInfinity<C>;  // The factor for a row with nothing in it.
-
-  SOFTMAX_EXT_INLINE auto terms(Segment segment, Vec<C> peak) const {
-    return [x = logits(segment), peak](int64_t at)
-               SOFTMAX_EXT_INLINE { return exp_nonpositive(x(at) - peak); };
-  }
-  SOFTMAX_EXT_INLINE Vec<C> statistic(Vec<C> sum) const {
-    return if_equal(sum, Vec<C>(0), Vec<C>(empty), Vec<C>(1) / sum);
-  }
-  SOFTMAX_EXT_INLINE auto result(Segment segment, Vec<C> peak, Vec<C> factor) const {
-    return [term = terms(segment, peak), factor](int64_t at)
-               SOFTMAX_EXT_INLINE { return term(at) * factor; };
-  }
-};
-
+// Exponentials that are kept need not be computed again.
 template <class Rows, class C = typename Rows::Compute>
 struct KeptProbabilityStages : ProbabilityStages<Rows> {
+  static constexpr bool kKeepsTerms = true;
   Kept<C> keep;
 
   SOFTMAX_EXT_INLINE auto result(Segment segment, Vec<C>, Vec<C> factor) const {
@@ -296,6 +278,7 @@ struct Biased {
 // Such rows are short enough that their exponentials are always kept.
 template <class C>
 void normalise_biased_rows(const Softmax& call) {
+  static_assert(4 * kChunkBytes <= kMaxKeptBytes);
   alignas(kCacheLineBytes) static char zeros[kChunkBytes];
   const Operand no_bias{zeros, call.input.dtype, Dims(call.shape.sizes.size()), 1};
   const auto run = [&]<class Rows>(const auto& pipeline, Rows input, Rows bias) {
@@ -318,8 +301,8 @@ void run_in(const Softmax& call) {
   const bool is_plain = call.masking.is_plain();
   if (is_plain && suits_pipeline<C>(call.shape, call.log ? kMaxBandBytes : kUnpipelinedBytes))
     return normalise_rows<C>(call);
-  const bool keeps_terms = call.log && is_band<C, true>(call.shape.length);
-  const int64_t buffers = is_plain ? 1 + keeps_terms : kBufferCount;
+  const bool has_terms = call.log && is_band<C, true>(call.shape.length);
+  const int64_t buffers = is_plain ? 1 + has_terms : kBufferCount;
   const bool only_bands = is_plain && (!call.log || call.shape.length >= kMinLogRowLength);
   const Tiling tiling =
       choose_tiling<C>(call.shape, call.input, {.buffers = buffers, .only_bands = only_bands});

@@ -121,9 +121,9 @@ struct ScaledGradientStages : GradientStages<Rows, false> {
   }
 };
 
+// Such rows are one segment each, so there is nothing to merge.
 template <class C>
 void differentiate_scaled_rows(const SoftmaxBackward& call) {
-  static_assert(kChunkBytes <= 2 * kSegmentBytes, "these rows have no segments to merge");
   const C scale = call.masking.scale, dead = call.masking.safe ? 0 : NAN;
   const auto run = [&]<class Rows>(const auto& pipeline, Rows grad, Rows output) {
     run_any(pipeline, ScaledGradientStages<Rows>{{{}, grad, output}, scale, dead}, grad.lookahead(),
@@ -159,6 +159,17 @@ struct OfBands {
   }
 };
 
+// The hardware follows lines that lie end to end by itself.
+template <class C, bool Rows>
+auto lookaheads_for_bands(const SoftmaxBackward& call, const Tile<C, Rows>& tile) {
+  if constexpr (Rows) {
+    return kNoLookaheads<C>;
+  } else {
+    if (call.shape.inner == 1) return std::array{tile.no_lookahead(), tile.no_lookahead()};
+    return std::array{tile.lookahead(call.grad), tile.lookahead(call.output)};
+  }
+}
+
 template <class C>
 void run_in(const SoftmaxBackward& call) {
   if constexpr (!kIsEmulated) {
@@ -175,9 +186,9 @@ void run_in(const SoftmaxBackward& call) {
     if (call.log) return normalise(tile, scratch, Gradient<Tile, true>{call});
     if (is_plain && Banded<Tile>::suits(tile)) {
       const Banded bands(tile);
-      return bands.template write<OfBands>(call.result, scratch[kGrad], kNoLookaheads<C>,
-                                           bands.read(call.grad, scratch[kGrad]),
-                                           bands.read(call.output, scratch[kOutput]));
+      return bands.template write<OfBands>(
+          call.result, scratch[kGrad], lookaheads_for_bands(call, tile),
+          bands.read(call.grad, scratch[kGrad]), bands.read(call.output, scratch[kOutput]));
     }
     normalise(tile, scratch, Gradient<Tile, false>{call});
   });

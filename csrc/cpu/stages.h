@@ -13,7 +13,7 @@ namespace softmax_ext::cpu::CPU_CAPABILITY {
 // an element.
 template <class C>
 struct Stages {
-  static constexpr bool kHasPeaks = false;
+  static constexpr bool kHasPeaks = false, kKeepsTerms = false;
   static constexpr auto kZeros = [](int64_t) { return Vec<C>(0); };
 
   // f, whose peak is wanted.

@@ -52,15 +52,15 @@ class Targets {
   bool are_classes() const { return loss_.target.dtype == c10::kLong; }
   bool are_spread() const { return !are_classes() || loss_.smoothing != 0; }
   // Rows that are not short go through the pipeline, unless their mass is spread.
-  Work work(const auto&... result) const {
+  Work work(const Operand* result = nullptr) const {
     const Shape& shape = loss_.shape;
     if (are_spread()) return {kLossBuffers};
     if (shape.inner > 1 || shape.length <= kMinPipelinedLossVectors * kLanes<C>) return {1};
-    Work work{.buffers = need_no_staging<C>(loss_.input, result...) ? 0 : 1,
-              .segment_bytes = kSegmentBytes,
-              .has_statistics = true};
-    ((work.result = &result), ...);
-    return work;
+    const bool is_unstaged = need_no_staging<C>(loss_.input, result ? *result : loss_.input);
+    return {.buffers = is_unstaged ? 0 : 1,
+            .segment_bytes = kSegmentBytes,
+            .has_statistics = true,
+            .result = result};
   }
 
   // The mass that smoothing spreads over all the classes, not only over those in the input.

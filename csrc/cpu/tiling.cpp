@@ -12,7 +12,7 @@ namespace {
 // Whichever orientation fills the lanes, unless a transpose costs more than the empty lanes do.
 bool prefers_rows(const Shape& shape, Work work, int64_t lanes) {
   const auto& [sizes, length, inner] = shape;
-  if (work.segment_bytes) return true;
+  if (work.segment_bytes > 0) return true;
   if (inner == 1)
     return length == lanes || length >= (work.only_bands ? 1 : kMinRowVectors) * lanes;
   if (inner < lanes) return length > kMaxMatrixLength;
@@ -40,11 +40,6 @@ Split choose_chunks(const Shape& shape, bool rows, Work work, int64_t lanes,
                                           : kChunkBytes;
   return Split(length, bytes / element_bytes,
                std::max(work.segment_bytes / element_bytes, kUnroll * lanes));
-}
-
-int64_t choose_run_bytes(int64_t length, Work work) {
-  if (work.is_light) return kLightColumnRunBytes;
-  return length * kColumnRunBytes > 2 * kTileBytes ? kLongColumnRunBytes : kColumnRunBytes;
 }
 
 // Whether to write a result around the cache: it is large, unstaged, and written in long runs.
@@ -118,7 +113,7 @@ void cut_for_cache(Tiling& tiling, const Shape& shape, const Operand& source, Wo
   const int64_t fitting = std::min(bytes / element_bytes / length, limit);
   int64_t most = fitting;
   if (strided) {
-    const int64_t run = choose_run_bytes(length, work) / element_bytes;
+    const int64_t run = (work.is_light ? kLightColumnRunBytes : kColumnRunBytes) / element_bytes;
     // Transposed rows share cache lines. Rows with gaps do not, so long ones need no company.
     const bool is_alone = inner == 1 && source.strides[tiling.line_dim] != 1 && !tiling.is_short;
     const int64_t sharing = is_alone ? 1 : cache_line;
@@ -133,7 +128,8 @@ void cut_for_cache(Tiling& tiling, const Shape& shape, const Operand& source, Wo
   // Blocks are always staged, which pays only where a tile would otherwise be very small. It never
   // pays for rows that lie in order.
   const int64_t blocks = fitting / (rows ? count : ceil_div(count, lanes) * lanes);
-  if (tiling.line_dim == last && last > 0 && blocks >= kMinBlocks && (!rows || inner > 1)) {
+  const int64_t fewest = work.is_light ? kMinLightBlocks : kMinBlocks;
+  if (tiling.line_dim == last && last > 0 && blocks >= fewest && (!rows || inner > 1)) {
     tiling.block_dim = last - 1;
     tiling.blocks = Split(sizes[last - 1], blocks, 1);
   }

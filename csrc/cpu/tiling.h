@@ -42,6 +42,8 @@ struct Tiling {
   Split lines, blocks, chunks;
   int64_t buffers, segment_bytes;  // See Work.
   int64_t tiles = 1;
+
+  bool is_pipelined() const { return segment_bytes > 0; }
 };
 
 // What a kernel asks of its tiles.

@@ -46,14 +46,15 @@ inline constexpr int64_t kLinesPerEmptyLane = 4;
 // Columns too few for a vector stay columns up to this length, with a small matrix in each lane.
 inline constexpr int64_t kMaxMatrixLength = 32;
 
-// Columns are read in runs long enough for the hardware to stream, and longer once the tile would
-// overflow the L1 cache anyway. With no exponentials to keep in cache, runs can be longer still.
-inline constexpr int64_t kColumnRunBytes = 512;
-inline constexpr int64_t kLongColumnRunBytes = 1024;
+// Columns are read in runs long enough for the hardware to stream. With no exponentials to keep in
+// cache, runs can be longer still.
+inline constexpr int64_t kColumnRunBytes = 1024;
 inline constexpr int64_t kLightColumnRunBytes = 2048;
 
-// Staging several blocks of lines together pays once this many fit in a tile.
-inline constexpr int64_t kMinBlocks = 6;
+// Staging several blocks of lines together pays once this many fit in a tile. It takes more where
+// there are no exponentials, which are staged in any case.
+inline constexpr int64_t kMinBlocks = 3;
+inline constexpr int64_t kMinLightBlocks = 6;
 
 // Columns up to this length find their targets by comparing vectors, not line by line.
 inline constexpr int64_t kMaxComparedClasses = 32;

@@ -53,16 +53,15 @@ double round_to(ScalarType dtype, double value) {
 Geometry::Geometry(Random& random) {
   // Large cases are slow, and few paths need them: lines that outgrow the scratch, and streamed
   // results.
-  const bool huge = random.one_in(400), streamed = huge && random.one_in(2);
+  const bool huge = random.one_in(200), streamed = huge && random.one_in(2);
   int64_t room = streamed ? 5 << 20
                  : huge   ? 1 << 20
                           : random.pick({1 << 8, 1 << 12, 1 << 12, 1 << 14, 1 << 16});
-  Dims sizes(streamed ? 2
-                      : 2 + random.pick({0, 0, 1, 1, 2,
-                                         4}));  // The length, and then the dims of the lines.
+  // The length, and then the dims of the lines.
+  Dims sizes(streamed ? 2 : 2 + random.pick({0, 0, 1, 1, 2, 4}));
   for (const int64_t dim : draw_order(sizes.size(), !huge && random.one_in(2), random)) {
     sizes[dim] = !huge || dim > 0 ? random.size(room)
-                 : streamed       ? 128 + random.size(4096)
+                 : streamed       ? 128 + random.size(1 << 21)
                                   : room / random.size(32);
     room /= sizes[dim];
   }
