@@ -65,7 +65,7 @@ class Gradient {
       // Near a probability of 1, expm1 keeps the digits. Only a peak can be that likely.
       store(likely_ + slot, at(peak_) | (log_p <= Vec<C>(-std::numbers::ln2_v<C>)));
       store(at_likely_ + slot, grad * (mass * expm1_nonpositive(log_p) + (mass - own)));
-      return grad * mass * exp_nonpositive(log_p);
+      return grad * mass * exp_from_series<0>(log_p);  // It shares most steps with expm1.
     },
                  next_targets, next_targets.second_half(), tile_.lookahead(loss.peaks),
                  tile_.lookahead(loss.log_sums));

@@ -15,13 +15,15 @@ SOFTMAX_EXT_INLINE inline void find_peaks(const Tile& tile, C* peaks, const Logi
   tile.sweep().fold(peaks, Vec<C>(std::numeric_limits<C>::lowest()), Larger(), logits, keep);
 }
 
-// The logits that lie in `input` and their peaks. Columns are copied to `buffer` on the way, since
-// a large stride would push them out of the cache before the next pass.
+// The logits that lie in `input` and their peaks. Columns that crowd a few of the cache's sets
+// would leave it before the next pass, so they are copied to `buffer` on the way.
 template <class Tile, class C>
 typename Tile::Values load_with_peaks(const Tile& tile, const Operand& input, C* buffer, C* peaks) {
   const auto logits = tile.read(input, buffer);
   if constexpr (!Tile::kRows) {
-    if (logits.data != buffer && tile.length > kCacheWays) {
+    const bool is_crowded =
+        (logits.pitch * sizeof(C) + kCacheLineBytes) % kCrowdingBytes < 2 * kCacheLineBytes;
+    if (logits.data != buffer && tile.length > kCacheWays && is_crowded) {
       find_peaks(tile, peaks, logits, tile.in(buffer));
       return tile.in(buffer);
     }

@@ -185,6 +185,14 @@ class Targets {
   void classify(const Tile& tile, Points<C>& points) const {
     const int64_t ignore_index = loss_.ignore_index;
     const uint64_t first = loss_.first_class, length = tile.length;
+    // Usually every target is a class of the input, which takes few steps to see.
+    uint64_t furthest = 0;
+    each_target(tile, [&](int64_t slot, int64_t, int64_t, int64_t target) SOFTMAX_EXT_INLINE {
+      furthest = std::max(furthest, target - first);
+      points.position[slot] = int32_t((target - first) & INT32_MAX);
+    });
+    if (furthest < length && ignore_index - first > furthest) return tile.fill(points.weight, 1);
+
     int32_t any_absent = 0;
     // In masks of -1 and with no branch, so that the compiler vectorises it. An absent
     // class is all ones, which is kAbsent, and an ignored one has one less.

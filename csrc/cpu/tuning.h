@@ -10,6 +10,9 @@ inline constexpr int64_t kCacheLineBytes = 64;
 // How many lines of memory a power of two apart can stay in the L1 cache together.
 inline constexpr int64_t kCacheWays = 8;
 
+// Strides near a multiple of this use just a few of its sets.
+inline constexpr int64_t kCrowdingBytes = 1024;
+
 // ---- Tiles.
 
 // A tile's input and output share a 32 KB L1 cache with its statistics.
