@@ -74,6 +74,13 @@ def test_the_causal_edge_may_fall_anywhere_in_a_vector(function, keys):
         verify_softmax(function, torch.randn(2, keys + 2, keys, dtype=dtype), is_causal=True)
 
 
+def test_chunks_of_a_large_result_are_accurate_with_a_mask(function):
+    input = torch.randn(3, CONSTANTS["kStreamedBytes"] // 24 + 5)
+    mask = torch.rand(input.shape) < 0.8
+    mask[1], mask[2, 20_000:] = False, False
+    verify_softmax(function, input, scale=0.3, mask=mask)
+
+
 def test_the_causal_edge_may_fall_in_any_chunk_of_a_long_row(function):
     keys = CONSTANTS["kChunkBytes"] // 8 + 70
     input = torch.randn(keys, keys, dtype=torch.float64, requires_grad=True)
