@@ -5,13 +5,19 @@ import subprocess
 import sys
 import venv
 import zipfile
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
 
 import torch_softmax_ext as ext
 from tests.support import ROOT
+
+RELEASE = torch.__version__.partition("+")[0]
+TORCH = f"torch=={RELEASE}"
 
 
 def run(*command, cwd):
@@ -44,19 +50,61 @@ def test_a_build_for_another_torch_says_how_to_rebuild(tmp_path):
     assert "pip install" in result.stderr
 
 
+@contextmanager
+def fresh_python(*requirements):
+    """Gives a function that runs `python -m` in a new environment, outside the checkout."""
+    with TemporaryDirectory() as folder:
+        venv.create(folder, with_pip=True)
+        module = partial(succeed, Path(folder, "bin/python"), "-m", cwd=folder)
+        if requirements:
+            module("pip", "install", *requirements)
+        yield module
+
+
+@pytest.fixture(scope="module")
+def sdist(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdist")
+    with fresh_python(TORCH, "build") as module:
+        module("build", "--sdist", "--outdir", folder, ROOT)
+    (sdist,) = folder.iterdir()
+    return sdist
+
+
+@pytest.fixture(scope="module")
+def wheel(sdist, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    with fresh_python(TORCH) as module:
+        module("pip", "wheel", "--no-cache-dir", "--no-deps", "--wheel-dir", folder, sdist)
+    (wheel,) = folder.iterdir()
+    return wheel
+
+
+@pytest.fixture
+def git_url():
+    return f"git+{ROOT.as_uri()}"
+
+
 @pytest.mark.slow
-def test_a_wheel_built_from_the_sdist_runs_on_the_torch_that_was_there(tmp_path):
-    venv.create(tmp_path / "env", with_pip=True)
-    python = tmp_path / "env/bin/python"
-    pip = python, "-m", "pip"
-    release = torch.__version__.partition("+")[0]
-    succeed(*pip, "install", f"torch=={release}", "build", cwd=tmp_path)
-    succeed(python, "-m", "build", "--sdist", "--outdir", tmp_path, ROOT, cwd=tmp_path)
-    (sdist,) = tmp_path.glob("*.tar.gz")
+@pytest.mark.parametrize("has_torch", [True, False], ids=["torch present", "torch absent"])
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git_url"])
+def test_it_installs_and_runs(source, has_torch, request):
+    with fresh_python(*[TORCH] * has_torch) as module:
+        module("pip", "install", "--no-cache-dir", request.getfixturevalue(source))
+        report = module("torch_softmax_ext")
+    keeps_release = has_torch or source == "wheel"
+    assert f"on torch {RELEASE if keeps_release else ''}" in report
 
-    succeed(*pip, "wheel", "--no-deps", sdist, cwd=tmp_path)
-    (wheel,) = tmp_path.glob("*.whl")
-    assert "torch_softmax_ext/py.typed" in zipfile.ZipFile(wheel).namelist()
 
-    succeed(*pip, "install", wheel, cwd=tmp_path)
-    assert f"on torch {release}" in succeed(python, "-m", "torch_softmax_ext", cwd=tmp_path)
+@pytest.mark.slow
+def test_the_wheel_ships_its_types(wheel):
+    shipped = set(zipfile.ZipFile(wheel).namelist())
+    assert {"torch_softmax_ext/py.typed", "torch_softmax_ext/_C.pyi"} <= shipped
+
+
+@pytest.mark.slow
+def test_it_builds_with_clang(sdist, monkeypatch):
+    monkeypatch.setenv("CC", "clang")
+    monkeypatch.setenv("CXX", "clang++")
+    with fresh_python(TORCH) as module:
+        module("pip", "install", "--no-cache-dir", sdist)
+        assert f"on torch {RELEASE}" in module("torch_softmax_ext")
