@@ -5,6 +5,7 @@
 
 #include "formulas.h"
 #include "node.h"
+#include "softmax_output.h"
 
 namespace softmax_ext {
 namespace {
@@ -179,6 +180,56 @@ Tensor loss_backward(DispatchKeySet keys, const Tensor& grad, const Tensor& inpu
                         ignore_index, reduction, label_smoothing, first_class, classes);
 }
 
+struct SoftmaxOutputRule {
+  enum { kSaved, kLabel, kTensors };
+  enum {
+    kDim,
+    kBatchDims,
+    kGradScale,
+    kIgnoreLabel,
+    kUseIgnore,
+    kNormalization,
+    kAlpha,
+    kOutGrad,
+    kSettings
+  };
+
+  static std::string name(const IValue*) { return "SoftmaxOutputExtBackward"; }
+
+  static variable_list backward(const Tensor& head, const std::array<Tensor, kTensors>& tensors,
+                                const IValue* settings, int64_t) {
+    const bool uses_head = settings[kOutGrad].toBool();
+    if (uses_head && !head.defined()) return variable_list(1);
+    const Tensor gradient = softmax_output_gradient(
+        tensors[kSaved], tensors[kLabel],
+        {settings[kDim].toInt(), settings[kBatchDims].toInt(), settings[kGradScale].toDouble(),
+         settings[kIgnoreLabel].toInt(), settings[kUseIgnore].toBool(),
+         settings[kNormalization].toInt(), settings[kAlpha].toDouble()});
+    return {uses_head ? gradient * head : gradient};
+  }
+};
+
+Tensor labelled_softmax(DispatchKeySet keys, const Tensor& data, const Tensor& label, int64_t dim,
+                        int64_t batch_dims, double grad_scale, int64_t ignore_label,
+                        bool use_ignore, int64_t normalization, double smooth_alpha,
+                        bool out_grad) {
+  TORCH_CHECK_NOT_IMPLEMENTED(!has_tangent(data),
+                              "softmax_output has no forward-mode derivative, since its gradient "
+                              "is not that of its result");
+  Tensor output =
+      below_autograd(ops::labelled_softmax(), keys, data, label, dim, batch_dims, grad_scale,
+                     ignore_label, use_ignore, normalization, smooth_alpha, out_grad);
+  if (!compute_requires_grad(data)) return output;
+  auto* node =
+      BackwardNode<SoftmaxOutputRule>::attach(output, collect_next_edges(data),
+                                              {dim, batch_dims, grad_scale, ignore_label,
+                                               use_ignore, normalization, smooth_alpha, out_grad});
+  const bool is_output = !saves_data(data);
+  node->save(SoftmaxOutputRule::kSaved, is_output ? output : data, is_output);
+  node->save(SoftmaxOutputRule::kLabel, label);
+  return output;
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(softmax_ext, Autograd, library) {
@@ -187,6 +238,7 @@ TORCH_LIBRARY_IMPL(softmax_ext, Autograd, library) {
   library.impl("_softmax_backward", TORCH_FN(softmax_backward));
   library.impl("_cross_entropy_forward", TORCH_FN(loss_forward));
   library.impl("_cross_entropy_backward", TORCH_FN(loss_backward));
+  library.impl("_labelled_softmax", TORCH_FN(labelled_softmax));
 }
 
 // Under vmap the loss is its formula, around the batched log-softmax.

@@ -96,6 +96,13 @@ Tensor autocast_cross_entropy(const Tensor& input, const Tensor& target,
                                    autocast_dtype(dtype, loss_dtype(input, target, weight)));
 }
 
+template <class... Options>
+Tensor autocast_softmax_output(const Tensor& data, const Tensor& label, Options... options) {
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
+  const ScalarType dtype = autocast_dtype({}, data.scalar_type()).value_or(data.scalar_type());
+  return ops::softmax_output().call(data.to(dtype), label, options...);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(softmax_ext, CompositeImplicitAutograd, library) {
@@ -115,6 +122,7 @@ TORCH_LIBRARY_IMPL(softmax_ext, AutocastCUDA, library) {
   library.impl("softmax.tensor_scale", TORCH_FN((autocast_softmax<false, Tensor>)));
   library.impl("log_softmax.tensor_scale", TORCH_FN((autocast_softmax<true, Tensor>)));
   library.impl("cross_entropy", TORCH_FN(autocast_cross_entropy));
+  library.impl("softmax_output", static_cast<SoftmaxOutputOp*>(autocast_softmax_output));
 }
 
 }  // namespace softmax_ext

@@ -40,6 +40,14 @@ using LossBackwardOp = Tensor(const Tensor& grad, const Tensor& input, const Ten
                               const optional<Tensor>& weight, const Tensor& stats,
                               const Tensor& divisor, int64_t ignore_index, int64_t reduction,
                               double label_smoothing, SymInt first_class, optional<SymInt> classes);
+using SoftmaxOutputOp = Tensor(const Tensor& data, const Tensor& label, double grad_scale,
+                               double ignore_label, bool use_ignore, bool multi_output,
+                               bool preserve_shape, std::string_view normalization, bool out_grad,
+                               double smooth_alpha);
+using LabelledSoftmaxOp = Tensor(const Tensor& data, const Tensor& label, int64_t dim,
+                                 int64_t batch_dims, double grad_scale, int64_t ignore_label,
+                                 bool use_ignore, int64_t normalization, double smooth_alpha,
+                                 bool out_grad);
 
 namespace ops {
 
@@ -73,6 +81,16 @@ inline const auto& loss_forward() {
 
 inline const auto& loss_backward() {
   static const auto op = find<LossBackwardOp>("softmax_ext::_cross_entropy_backward");
+  return op;
+}
+
+inline const auto& softmax_output() {
+  static const auto op = find<SoftmaxOutputOp>("softmax_ext::softmax_output");
+  return op;
+}
+
+inline const auto& labelled_softmax() {
+  static const auto op = find<LabelledSoftmaxOp>("softmax_ext::_labelled_softmax");
   return op;
 }
 

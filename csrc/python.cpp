@@ -8,6 +8,8 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <span>
+
 #include "backend.h"
 #include "override.h"
 
@@ -16,6 +18,12 @@ namespace {
 
 // About a microsecond's work.
 constexpr int64_t kTinyElements = 2048;
+
+// Of a tuple, a list or null.
+std::span<PyObject*> items(PyObject* sequence) {
+  if (!sequence) return {};
+  return {PySequence_Fast_ITEMS(sequence), size_t(PySequence_Fast_GET_SIZE(sequence))};
+}
 
 // Each parse() says whether the object is a plain value of the type.
 bool parse(PyObject* object, Tensor& value) {
@@ -36,6 +44,7 @@ bool parse(PyObject* object, SymInt& value) {
 }
 
 bool parse(PyObject* object, double& value) {
+  if (int64_t integer; parse(object, integer)) return value = integer, true;
   if (!PyFloat_CheckExact(object)) return false;
   value = PyFloat_AS_DOUBLE(object);
   return true;
@@ -47,8 +56,8 @@ bool parse(PyObject* object, bool& value) {
 }
 
 bool parse(PyObject* object, Scalar& value) {
-  if (double real; parse(object, real)) return value = real, true;
   if (int64_t integer; parse(object, integer)) return value = integer, true;
+  if (double real; parse(object, real)) return value = real, true;
   return false;
 }
 
@@ -74,10 +83,8 @@ bool parse(PyObject* object, at::DimVector& dims) {
   if (!PyTuple_CheckExact(object) && !PyList_CheckExact(object)) {
     return parse(object, dims.emplace_back(0));
   }
-  for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i) {
-    if (!parse(PySequence_Fast_GET_ITEM(object, i), dims.emplace_back(0))) return false;
-  }
-  return true;
+  return std::ranges::all_of(items(object),
+                             [&](PyObject* dim) { return parse(dim, dims.emplace_back(0)); });
 }
 
 template <class T>
@@ -124,18 +131,43 @@ PyObject* enter(PyObject*, PyObject* const* objects, Py_ssize_t count) {
   END_HANDLE_TH_ERRORS
 }
 
-PyMethodDef entry(const char* name,
-                  PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
-          METH_FASTCALL, nullptr};
+// call_op(entry, general, names, defaults, how many may be positional, *args, **kwargs) completes
+// the arguments for the entry. What that declines goes to `general` as it came.
+PyObject* call_op(PyObject*, PyObject* const* objects, Py_ssize_t count, PyObject* keywords) {
+  enum { kEntry, kGeneral, kNames, kDefaults, kPositional, kBound };
+  const std::span given(objects + kBound, objects + count);
+  const auto names = items(objects[kNames]);
+  bool fits = std::ssize(given) <= PyLong_AsSsize_t(objects[kPositional]);
+  const auto defaults = items(objects[kDefaults]);
+  c10::SmallVector<PyObject*, 12> all(defaults.begin(), defaults.end());
+  if (fits) std::ranges::copy(given, all.begin());
+  for (PyObject* const* value = objects + count; PyObject* name : items(keywords)) {
+    const size_t index = std::ranges::find(names, name) - names.begin();
+    fits &= index >= given.size() && index < names.size();
+    if (fits) all[index] = *value++;
+  }
+  if (fits) {
+    PyObject* result = PyObject_Vectorcall(objects[kEntry], all.data(), all.size(), nullptr);
+    if (result != Py_NotImplemented) return result;
+    Py_DECREF(result);
+  }
+  return PyObject_Vectorcall(objects[kGeneral], given.data(), given.size(), keywords);
 }
 
-PyMethodDef entries[] = {entry("softmax", enter<ops::softmax<false>>),
-                         entry("log_softmax", enter<ops::softmax<true>>),
-                         entry("cross_entropy", enter<ops::cross_entropy>),
-                         entry("_softmax_backward", enter<ops::softmax_backward>),
-                         entry("_cross_entropy_forward", enter<ops::loss_forward>),
-                         entry("_cross_entropy_backward", enter<ops::loss_backward>),
+PyMethodDef entry(const char* name, auto* function, int flags = METH_FASTCALL) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), flags,
+          nullptr};
+}
+
+PyMethodDef entries[] = {entry("softmax", &enter<ops::softmax<false>>),
+                         entry("log_softmax", &enter<ops::softmax<true>>),
+                         entry("cross_entropy", &enter<ops::cross_entropy>),
+                         entry("softmax_output", &enter<ops::softmax_output>),
+                         entry("_softmax_backward", &enter<ops::softmax_backward>),
+                         entry("_cross_entropy_forward", &enter<ops::loss_forward>),
+                         entry("_cross_entropy_backward", &enter<ops::loss_backward>),
+                         entry("_labelled_softmax", &enter<ops::labelled_softmax>),
+                         entry("call_op", call_op, METH_FASTCALL | METH_KEYWORDS),
                          {}};
 
 }  // namespace

@@ -18,6 +18,10 @@ TORCH_LIBRARY(softmax_ext, library) {
   define(
       "cross_entropy(Tensor input, Tensor target, Tensor? weight=None, *, int ignore_index=-100, "
       "str reduction='mean', float label_smoothing=0.0, ScalarType? dtype=None) -> Tensor");
+  define(
+      "softmax_output(Tensor data, Tensor label, *, float grad_scale=1.0, float ignore_label=-1.0, "
+      "bool use_ignore=False, bool multi_output=False, bool preserve_shape=False, "
+      "str normalization='null', bool out_grad=False, float smooth_alpha=0.0) -> Tensor");
 
   define(
       "_logits(Tensor input, ScalarType dtype, Scalar? scale, Tensor? mask, bool is_causal) "
@@ -33,4 +37,8 @@ TORCH_LIBRARY(softmax_ext, library) {
       "_cross_entropy_backward(Tensor grad, Tensor input, Tensor target, Tensor? weight, "
       "Tensor stats, Tensor divisor, int ignore_index, int reduction, float label_smoothing, "
       "SymInt first_class=0, SymInt? classes=None) -> Tensor");
+  define(
+      "_labelled_softmax(Tensor data, Tensor label, int dim, int batch_dims, float grad_scale, "
+      "int ignore_label, bool use_ignore, int normalization, float smooth_alpha, bool out_grad) "
+      "-> Tensor");
 }

@@ -24,6 +24,27 @@ def test_an_optional_argument_with_no_default_is_still_required():
         ops._cross_entropy_forward.default(torch.randn(2, 5), torch.tensor([0, 1]), **options)
 
 
+@pytest.mark.parametrize(
+    ("args", "kwargs", "message"),
+    [
+        ((0,), {"dim": 1}, None),
+        ((), {"axis": 1}, "axis"),
+        ((0, *[None] * 3, False, *[None] * 3), {}, "argument"),
+    ],
+    ids=["repeated", "unknown", "one too many"],
+)
+def test_arguments_that_do_not_fit_are_refused(args, kwargs, message):
+    with pytest.raises(RuntimeError, match=message):
+        ops.softmax(torch.randn(2, 5), *args, **kwargs)
+
+
+def test_keywords_come_in_any_order_and_from_any_string():
+    input, made = torch.randn(2, 5), "".join(["sca", "le"])
+    expected = ext.softmax(input, 0, scale=2)
+    assert_identical(ops.softmax(scale=2, input=input, dim=0), expected)
+    assert_identical(ops.softmax(input, 0, **{made: 2}), expected)
+
+
 def test_the_private_ops_agree_with_the_parser():
     input, target = torch.randn(3, 5), torch.tensor([0, -100, 4])
     forward = input, target, None, -100, 1, 0.1, torch.float32

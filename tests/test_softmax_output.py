@@ -1,8 +1,10 @@
 """MXNet's SoftmaxOutput: its recorded numbers, and each place where ours departs on purpose."""
 
 import json
+from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -173,3 +175,93 @@ def test_a_label_out_of_range_is_an_error_unless_ignored(bad):
     call = partial(ext.softmax_output, label=torch.tensor([0, bad]))
     with pytest.raises(IndexError, match=r"(?i)label|target"):
         value_and_gradient(call, torch.randn(2, 5))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.float16, torch.bfloat16])
+def test_a_narrow_label_is_compared_by_its_value(device, dtype):
+    data = torch.randn(2, 300, device=device)
+    label = torch.tensor([255 if dtype == torch.uint8 else 100, 1], device=device)
+    call = partial(ext.softmax_output, use_ignore=True)
+    assert_identical(
+        *(value_and_gradient(partial(call, label=each), data) for each in (label.to(dtype), label))
+    )
+
+
+def test_a_compiled_call_refuses_a_label_out_of_range():
+    torch.compiler.reset()
+    with pytest.raises(IndexError, match="label"):
+        torch.compile(ext.softmax_output, fullgraph=True)(torch.randn(2, 5), torch.tensor([0, 5]))
+
+
+def test_flags_may_be_numbers_and_numbers_may_be_numpy_s():
+    data, label = torch.randn(2, 3, 4), torch.randint(3, (2, 4))
+    plain = {"multi_output": True, "use_ignore": True, "ignore_label": 1.0, "grad_scale": 0.5}
+    other = {
+        "multi_output": 1,
+        "use_ignore": 1,
+        "ignore_label": np.int64(1),
+        "grad_scale": np.float32(0.5),
+    }
+    calls = [partial(ext.softmax_output, label=label, **options) for options in (plain, other)]
+    assert_identical(*(value_and_gradient(call, data) for call in calls))
+
+
+each_rule = pytest.mark.parametrize(
+    ("label_shape", "options"),
+    [
+        ((2,), {"normalization": "batch", "smooth_alpha": 0.1}),
+        ((2, 4), {"multi_output": True}),
+        (
+            (2, 3),
+            {
+                "preserve_shape": True,
+                "normalization": "valid",
+                "use_ignore": True,
+                "ignore_label": 1,
+            },
+        ),
+        ((2, 3, 4), {"grad_scale": 2.0, "out_grad": True}),
+    ],
+)
+
+
+@each_rule
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_vmap_normalises_each_example_apart(label_shape, options, dtype):
+    data, labels = torch.randn(5, 2, 3, 4, dtype=dtype), torch.randint(3, (5, *label_shape))
+    call = partial(ext.softmax_output, **options)
+    gradient = torch.func.grad(lambda x, label: call(x, label).sum())
+    expected = torch.stack(list(map(gradient, data, labels)))
+    torch.testing.assert_close(torch.vmap(gradient)(data, labels), expected)
+    outside = value_and_gradient(lambda x: torch.vmap(call)(x, labels), data, torch.ones_like(data))
+    torch.testing.assert_close(outside[1], expected)
+    shared = torch.vmap(gradient, (None, 0))(data[0], labels)
+    torch.testing.assert_close(shared, torch.stack([gradient(data[0], each) for each in labels]))
+
+
+@each_rule
+@pytest.mark.parametrize("way", ["op", "export", "inductor", "compiled autograd"])
+def test_every_way_to_call_it_keeps_its_gradient(label_shape, options, way):
+    torch.compiler.reset()
+    data, label = torch.randn(2, 3, 4), torch.randint(3, label_shape)
+    module, head = ext.SoftmaxOutput(**options), torch.randn(2, 3, 4)
+    call, context = module, nullcontext()
+    if way == "op":
+        call = partial(torch.ops.softmax_ext.softmax_output, **options)
+    elif way == "export":
+        call = torch.export.export(module, (data, label)).module()
+    elif way == "inductor":
+        call = torch.compile(module, fullgraph=True, dynamic=True)
+    else:
+        context = torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager"))
+    expected = value_and_gradient(lambda x: module(x, label), data, head)
+    with context:
+        torch.testing.assert_close(
+            value_and_gradient(lambda x: call(x, label), data, head), expected
+        )
+
+
+def test_forward_mode_is_refused():
+    data = torch.randn(2, 5)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(partial(ext.softmax_output, label=torch.tensor([0, 1])), (data,), (data,))

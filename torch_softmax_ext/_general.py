@@ -1,44 +1,27 @@
 """The functions' general path: argument types, then ONNX export, DTensor or ``torch.ops``."""
 
-from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _onnx
+from ._checks import as_number, expect, expect_bool, expect_integer, expect_optional
 
 _ops = torch.ops.softmax_ext
 
-_NONE = type(None)
-_TENSOR = (Tensor,)
-_INTEGER = (int, torch.SymInt, Integral)
-_NUMBER = (float, torch.SymFloat, *_INTEGER)
 
-
-def _expect(name: str, value: object, types: tuple[type, ...], description: str) -> None:
-    # A proxy of torch.fx.symbolic_trace may stand for anything.
-    if not isinstance(value, (*types, torch.fx.Proxy)):
-        raise TypeError(f"{name} must be {description}, not {type(value)}")
-
-
-def _plain_number(value: Any) -> Any:
-    """The ops do not take NumPy's numbers, which Dynamo presents as arrays with no dims."""
-    is_array = type(value).__name__ == "ndarray" and value.ndim == 0
-    is_other_real = isinstance(value, Real) and not isinstance(value, (float, int))
-    return float(value) if is_array or is_other_real else value
-
-
-def _prepare_dtensor(**tensors: Any) -> list[Any]:
+def _prepare_dtensor(**tensors: Any) -> Any:
     """Importing DTensor takes seconds, so its rules wait until the user has one."""
-    if not any(type(each).__name__ == "DTensor" for each in tensors.values()):
-        return list(tensors.values())
-    from ._distributed import prepare
+    for each in tensors.values():
+        if isinstance(each, Tensor) and each.__class__.__name__ == "DTensor":
+            from ._distributed import prepare
 
-    return prepare(tensors)
+            return prepare(tensors)
+    return tensors.values()
 
 
-def softmax(
+def general_softmax(
     input: Tensor,
     dim: Any,
     dtype: torch.dtype | None,
@@ -49,22 +32,19 @@ def softmax(
     memory_format: torch.memory_format,
     log: bool,
 ) -> Tensor:
-    dims = list(dim) if isinstance(dim, (tuple, list, range)) else [dim]
-    _expect("input", input, _TENSOR, "a Tensor")
+    dims = [*dim] if not isinstance(dim, int) and isinstance(dim, (tuple, list, range)) else [dim]
+    expect("input", input, Tensor, "a Tensor")
     for each in dims:
-        if isinstance(each, bool):
-            raise TypeError("dim must be an int or a tuple of ints, not bool")
-        _expect("dim", each, _INTEGER, "an int or a tuple of ints")
-    _expect("dtype", dtype, (torch.dtype, _NONE), "a torch.dtype or None")
-    scale = _plain_number(scale)
-    _expect("scale", scale, (_NONE, *_TENSOR, *_NUMBER), "a real number, a Tensor or None")
-    _expect("mask", mask, (*_TENSOR, _NONE), "a Tensor or None")
-    _expect("is_causal", is_causal, (bool, torch.SymBool), "a bool")
-    _expect("safe", safe, (bool, _NONE), "a bool or None")
-    _expect("memory_format", memory_format, (torch.memory_format,), "a torch.memory_format")
+        expect_integer("dim", each, "an int or a tuple of ints")
+    expect_optional("dtype", dtype, torch.dtype, "a torch.dtype")
+    if scale is not None and not isinstance(scale, Tensor):
+        scale = as_number("scale", scale, "a real number, a Tensor or None")
+    expect_optional("mask", mask, Tensor, "a Tensor")
+    expect_bool("is_causal", is_causal)
+    expect_optional("safe", safe, bool, "a bool")
+    expect("memory_format", memory_format, torch.memory_format, "a torch.memory_format")
 
     if torch.onnx.is_in_onnx_export():
-        safe = mask is not None or is_causal if safe is None else safe
         return _onnx.softmax(input, dims, dtype, scale, mask, is_causal, safe, log)
     input, scale, mask = _prepare_dtensor(input=input, scale=scale, mask=mask)
     packet = _ops.log_softmax if log else _ops.softmax
@@ -72,7 +52,7 @@ def softmax(
     return op(input, dims, dtype, scale, mask, is_causal, safe, memory_format)
 
 
-def cross_entropy(
+def general_cross_entropy(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None,
@@ -81,14 +61,13 @@ def cross_entropy(
     label_smoothing: float,
     dtype: torch.dtype | None,
 ) -> Tensor:
-    _expect("input", input, _TENSOR, "a Tensor")
-    _expect("target", target, _TENSOR, "a Tensor")
-    _expect("weight", weight, (*_TENSOR, _NONE), "a Tensor or None")
-    _expect("ignore_index", ignore_index, _INTEGER, "an int")
-    _expect("reduction", reduction, (str,), "a str")
-    label_smoothing = _plain_number(label_smoothing)
-    _expect("label_smoothing", label_smoothing, _NUMBER, "a number")
-    _expect("dtype", dtype, (torch.dtype, _NONE), "a torch.dtype or None")
+    expect("input", input, Tensor, "a Tensor")
+    expect("target", target, Tensor, "a Tensor")
+    expect_optional("weight", weight, Tensor, "a Tensor")
+    expect_integer("ignore_index", ignore_index)
+    expect("reduction", reduction, str, "a str")
+    label_smoothing = as_number("label_smoothing", label_smoothing)
+    expect_optional("dtype", dtype, torch.dtype, "a torch.dtype")
 
     if torch.onnx.is_in_onnx_export():
         return _onnx.cross_entropy(
@@ -104,3 +83,34 @@ def cross_entropy(
         label_smoothing=label_smoothing,
         dtype=dtype,
     )
+
+
+def general_softmax_output(
+    data: Tensor,
+    label: Tensor,
+    grad_scale: float,
+    ignore_label: float,
+    use_ignore: bool,
+    multi_output: bool,
+    preserve_shape: bool,
+    normalization: str,
+    out_grad: bool,
+    smooth_alpha: float,
+) -> Tensor:
+    expect("data", data, Tensor, "a Tensor")
+    expect("label", label, Tensor, "a Tensor")
+    expect("normalization", normalization, str, "a str")
+    # MXNet programs often write a flag as 0 or 1.
+    options = {
+        "grad_scale": as_number("grad_scale", grad_scale),
+        "ignore_label": as_number("ignore_label", ignore_label),
+        "use_ignore": bool(use_ignore),
+        "multi_output": bool(multi_output),
+        "preserve_shape": bool(preserve_shape),
+        "normalization": normalization,
+        "out_grad": bool(out_grad),
+        "smooth_alpha": as_number("smooth_alpha", smooth_alpha),
+    }
+    if torch.onnx.is_in_onnx_export():
+        return _onnx.softmax_output(data, label, **options)
+    return _ops.softmax_output(*_prepare_dtensor(data=data, label=label), **options)

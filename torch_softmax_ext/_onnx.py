@@ -6,6 +6,8 @@ exporters drop it.
 """
 
 import math
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,9 +20,10 @@ def softmax(
     scale: float | Tensor | None,
     mask: Tensor | None,
     is_causal: bool,
-    safe: bool,
+    safe: bool | None,
     log: bool,
 ) -> Tensor:
+    safe = mask is not None or is_causal if safe is None else safe
     overloads = torch.ops.softmax_ext.softmax
     op = overloads.tensor_scale if isinstance(scale, Tensor) else overloads.default
     dtype = op(input, dims, dtype, scale, mask, is_causal).dtype
@@ -47,6 +50,18 @@ def softmax(
         output = _along(moved.flatten(-len(dims)), -1, safe, log).reshape_as(moved)
         output = _permute(output, [order.index(dim) for dim in range(logits.ndim)])
     return _to(output, dtype)
+
+
+def softmax_output(data: Tensor, label: Tensor, **options: Any) -> Tensor:
+    torch.ops.softmax_ext.softmax_output(data, label, **options)
+    along = partial(
+        softmax, dtype=None, scale=None, mask=None, is_causal=False, safe=False, log=False
+    )
+    if options["multi_output"] or options["preserve_shape"]:
+        return along(data, [1 if options["multi_output"] else -1])
+    if data.ndim == 1:
+        return along(data.unsqueeze(1), [1]).squeeze(1)
+    return along(data, list(range(1, data.ndim)))
 
 
 def cross_entropy(

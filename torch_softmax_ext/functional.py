@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from . import _C, _general
+from . import _C
+from ._general import general_cross_entropy, general_softmax
 
 Dim = int | Sequence[int]
 
@@ -47,7 +48,7 @@ def softmax(
         result = _C.softmax(input, dim, dtype, scale, mask, is_causal, safe, memory_format)
         if result is not NotImplemented:
             return result
-    return _general.softmax(input, dim, dtype, scale, mask, is_causal, safe, memory_format, False)
+    return general_softmax(input, dim, dtype, scale, mask, is_causal, safe, memory_format, False)
 
 
 def log_softmax(
@@ -70,7 +71,7 @@ def log_softmax(
         result = _C.log_softmax(input, dim, dtype, scale, mask, is_causal, safe, memory_format)
         if result is not NotImplemented:
             return result
-    return _general.softmax(input, dim, dtype, scale, mask, is_causal, safe, memory_format, True)
+    return general_softmax(input, dim, dtype, scale, mask, is_causal, safe, memory_format, True)
 
 
 def cross_entropy(
@@ -102,4 +103,4 @@ def cross_entropy(
         result = _C.cross_entropy(*arguments)
         if result is not NotImplemented:
             return result
-    return _general.cross_entropy(*arguments)
+    return general_cross_entropy(*arguments)

@@ -110,11 +110,21 @@ def test_the_loss(dynamo):
     check(function, (torch.randn(3, 5, 2), classes, probabilities, torch.rand(5)), dynamo)
 
 
-def test_softmax_output(dynamo):
+@pytest.mark.parametrize(
+    ("shape", "label_shape", "options"),
+    [
+        ((3, 5), (3,), {}),
+        ((3,), (3,), {}),
+        ((3, 2, 4), (3,), {}),
+        ((3, 2, 4), (3, 4), {"multi_output": True}),
+        ((3, 2, 4), (3, 2), {"preserve_shape": True}),
+    ],
+)
+def test_softmax_output(dynamo, shape, label_shape, options):
     def function(data, label):
-        return [ext.softmax_output(data, label) + label.sum()]
+        return [ext.softmax_output(data, label, **options) + label.sum()]
 
-    check(function, (torch.randn(3, 5), torch.tensor([0.0, 4.0, 2.0])), dynamo)
+    check(function, (torch.randn(shape), torch.ones(label_shape)), dynamo)
 
 
 def test_no_size_is_frozen(dynamo):

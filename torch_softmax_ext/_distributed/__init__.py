@@ -50,6 +50,12 @@ def _on_shards(rule: Callable[..., Any], op: OpOverload, args: tuple, kwargs: di
     return rule(whole, *args)
 
 
+def _labelled_softmax(op: OpOverload, args: tuple, kwargs: dict) -> Any:
+    """Its one kernel, which serves every device, checks the local labels and calls the softmax."""
+    data, label, *rule = args
+    return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), data, label.to_local(), *rule)
+
+
 def _meta(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
@@ -69,4 +75,6 @@ _HANDLERS: dict[OpOverload, Any] = {
     _ops._cross_entropy_backward.default: partial(_on_shards, loss.backward),
     # Inference mode skips the dispatch key that takes a composite op apart.
     _ops.cross_entropy.default: lambda op, args, kwargs: op.decompose(*args, **kwargs),
+    _ops.softmax_output.default: lambda op, args, kwargs: op.decompose(*args, **kwargs),
+    _ops._labelled_softmax.default: _labelled_softmax,
 }
