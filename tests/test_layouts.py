@@ -13,6 +13,7 @@ from tests.support import (
     each_traversal,
     restrided,
     value_and_gradient,
+    verify_loss,
     verify_softmax,
 )
 
@@ -90,3 +91,18 @@ def test_transposes_larger_than_a_tile_are_right(device, dtype, shape):
     input = restrided(torch.randn(shape, dtype=dtype, device=device), (0, 2, 1))
     for dim in (1, 2):
         verify_softmax(ext.softmax, input, dim, grad=torch.randn_like(input))
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    "shape",
+    [(2, 5, 3, 17), (2, 5, 17, 4), (1, 3, 31, 31), (2, 21, 49, 34), (1, 300, 16, 33)],
+    ids=str,
+)
+def test_maps_may_lie_across_each_other(dtype, shape):
+    logits, other = torch.randn(2, *shape, dtype=dtype)
+    across = partial(restrided, order=(0, 1, 3, 2))
+    for function in (ext.softmax, ext.log_softmax):
+        verify_softmax(function, across(logits), 1, grad=across(other))
+    verify_loss(across(logits), other.softmax(1), label_smoothing=0.1)
+    verify_loss(logits, across(other.softmax(1)), torch.rand(shape[1]).to(dtype), reduction="none")

@@ -19,12 +19,6 @@ struct SpreadMass {
   void merge(const Partials<C>& partials) const { partials.share_sum(0); }
 };
 
-// The gradient of plain rows, apart from their classes, as the last stage of the pipeline.
-template <class Rows, class C = typename Rows::Compute>
-struct ShareStages : ProbabilityStages<Rows> {
-  SOFTMAX_EXT_INLINE Vec<C> statistic(Vec<C> factor) const { return factor; }
-};
-
 template <class Tile, class C = typename Tile::C>
 class Gradient {
  public:
@@ -36,7 +30,7 @@ class Gradient {
     peak_ = tile_.read_lines(call_.loss.peaks, buffers_[1]);
     log_sum_ = tile_.read_lines(call_.loss.log_sums, buffers_[2]);
     targets_.find_points(tile_, points_);
-    if (!targets_.are_classes()) reduce(tile_, scratch, SpreadMass<Tile>{targets_}, mass_);
+    if (!targets_.are_classes()) find_mass(scratch);
     find_factors(smoothing_mass);
     each_chunk(tile_, scratch, tile_.tiling.buffers, [&](const Tile& chunk, Scratch<C>& scratch) {
       if constexpr (Tile::kRows) {
@@ -50,6 +44,11 @@ class Gradient {
  private:
   // Whether the entries at the classes are written with the rest, or over it afterwards.
   bool selects_points() const { return Targets<C>::compares(tile_) && !targets_.are_spread(); }
+
+  void find_mass(Scratch<C>& scratch) {
+    if (tile_.is_chunked()) return reduce(tile_, scratch, SpreadMass<Tile>{targets_}, mass_);
+    tile_.sum(mass_[0], staged_.emplace(targets_.spread(tile_, scratch)));
+  }
 
   void find_factors(C smoothing_mass) {
     const Loss& loss = call_.loss;
@@ -86,7 +85,7 @@ class Gradient {
                                     .summaries = {peak_, factor_, 1},
                                     .result = rows_in<T>(chunk, call_.result),
                                     .streams = chunk.tiling.streams};
-      flow<kWrites>(pipeline, 0, chunk.count, ShareStages<RowsOf<C, T>>{{{}, logits}},
+      flow<kWrites>(pipeline, 0, chunk.count, ExponentialStages<RowsOf<C, T>>{{}, logits},
                     logits.lookahead());
     });
   }
@@ -119,9 +118,7 @@ class Gradient {
     if (!targets_.are_spread()) {
       return write_with([](Strand) { return [](int64_t, Vec<C>, Vec<C> share) { return share; }; });
     }
-    // The probabilities of whole lines were staged for their mass.
-    const bool is_staged = !targets_.are_classes() && !chunk.is_chunked();
-    write_with([spread = targets_.spread(chunk, scratch, is_staged), this](Strand strand)
+    write_with([spread = staged_ ? *staged_ : targets_.spread(chunk, scratch), this](Strand strand)
                    SOFTMAX_EXT_INLINE {
       return [spread = spread(strand), grad = statistic_of<Tile::kRows>(grad_, strand)](
                  int64_t at, Vec<C>, Vec<C> share)
@@ -152,14 +149,15 @@ class Gradient {
   PerLine<C> likely_, at_likely_;  // The logit of a probability above a half, or NaN, and the
                                    // gradient if that is the class.
   Points<C> points_;
+  // The spread mass of whole lines, which is read once for both its sum and the result.
+  std::optional<decltype(targets_.spread(tile_, std::declval<Scratch<C>&>()))> staged_;
 };
 
 template <class C>
 void run_in(const CrossEntropyBackward& call) {
   const Targets<C> targets(call.loss);
   const C smoothing_mass = targets.smoothing_mass();
-  const Tiling tiling =
-      choose_tiling<C>(call.loss.shape, call.loss.input, targets.work(&call.result));
+  const Tiling tiling = targets.tiling(&call.result);
   traverse<C>(call.loss.shape, tiling, [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
     targets.each_part(tile, [&](const Tile& part, bool ignored) {
       if (!ignored) return Gradient<Tile>(call, targets, part).write(smoothing_mass, scratch);

@@ -34,7 +34,7 @@ typename Tile::Values load_logits(const Softmax& call, const Visibility<Tile>& v
       find_peaks(tile, peaks ? peaks : unwanted, formula, logits);
     });
   };
-  if (mask && mask->dtype != c10::kBool) {
+  if (mask && !call.masking.has_boolean_mask()) {
     load_with([bias = tile.read(*mask, scratch[kBias], /*shared=*/true)](Strand strand) {
       return [b = bias(strand)](int64_t at, Vec<C> x) SOFTMAX_EXT_INLINE { return x + b(at); };
     });
@@ -228,6 +228,15 @@ void normalise_bands(const Softmax& call, const Tile& tile, Scratch<C>& scratch)
                                   BandStatistic<C, Tile::kRows>{sums});
 }
 
+template <class Rows, class C = typename Rows::Compute>
+struct ProbabilityStages : ExponentialStages<Rows> {
+  C empty = kInfinity<C>;  // The factor for a row with nothing in it.
+
+  SOFTMAX_EXT_INLINE Vec<C> statistic(Vec<C> sum) const {
+    return if_equal(sum, Vec<C>(0), Vec<C>(empty), Vec<C>(1) / sum);
+  }
+};
+
 // Exponentials that are kept need not be computed again.
 template <class Rows, class C = typename Rows::Compute>
 struct KeptProbabilityStages : ProbabilityStages<Rows> {
@@ -254,7 +263,7 @@ void normalise_rows(const Softmax& call) {
   const auto run = [&]<class Rows>(const auto& pipeline, Rows logits) {
     const Lookahead<C> ahead = logits.lookahead();
     if (call.log) return run_any(pipeline, LogProbabilityStages<Rows>{{{}, logits}}, ahead);
-    const ProbabilityStages<Rows> stages{{}, logits};
+    const ProbabilityStages<Rows> stages{{{}, logits}};
     if (!pipeline.kept) return run_long(pipeline, stages, ahead);
     run_any(pipeline, KeptProbabilityStages<Rows>{stages, *pipeline.kept}, ahead);
   };
@@ -284,7 +293,7 @@ void normalise_biased_rows(const Softmax& call) {
   const auto run = [&]<class Rows>(const auto& pipeline, Rows input, Rows bias) {
     const Biased<Rows> logits{input, bias, C(call.masking.scale)};
     const C empty = call.masking.safe ? 0 : kInfinity<C>;
-    run_any(pipeline, KeptProbabilityStages<Biased<Rows>>{{{}, logits, empty}, *pipeline.kept},
+    run_any(pipeline, KeptProbabilityStages<Biased<Rows>>{{{{}, logits}, empty}, *pipeline.kept},
             input.lookahead(), bias.lookahead());
   };
   each_pipeline<C>(call.shape, call.output, merge_exponentials<C>, /*keeps_terms=*/true, run,

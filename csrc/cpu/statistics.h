@@ -46,17 +46,13 @@ void exponentiate(const Tile& tile, Values logits, Values result, const C* peaks
 // The same for plain rows, as stages of the pipeline, whose last computes them again and scales
 // them.
 template <class Rows, class C = typename Rows::Compute>
-struct ProbabilityStages : Stages<C> {
+struct ExponentialStages : Stages<C> {
   static constexpr bool kHasPeaks = true;
   Rows logits;
-  C empty = kInfinity<C>;  // The factor for a row with nothing in it.
 
   SOFTMAX_EXT_INLINE auto terms(Segment segment, Vec<C> peak) const {
     return [x = logits(segment), peak](int64_t at)
                SOFTMAX_EXT_INLINE { return exp_nonpositive(x(at) - peak); };
-  }
-  SOFTMAX_EXT_INLINE Vec<C> statistic(Vec<C> sum) const {
-    return if_equal(sum, Vec<C>(0), Vec<C>(empty), Vec<C>(1) / sum);
   }
   SOFTMAX_EXT_INLINE auto result(Segment segment, Vec<C> peak, Vec<C> factor) const {
     return [term = terms(segment, peak), factor](int64_t at)

@@ -51,16 +51,23 @@ class Targets {
 
   bool are_classes() const { return loss_.target.dtype == c10::kLong; }
   bool are_spread() const { return !are_classes() || loss_.smoothing != 0; }
+
   // Rows that are not short go through the pipeline, unless their mass is spread.
-  Work work(const Operand* result = nullptr) const {
+  Tiling tiling(const Operand* result = nullptr) const {
     const Shape& shape = loss_.shape;
-    if (are_spread()) return {kLossBuffers};
-    if (shape.inner > 1 || shape.length <= kMinPipelinedLossVectors * kLanes<C>) return {1};
-    const bool is_unstaged = need_no_staging<C>(loss_.input, result ? *result : loss_.input);
-    return {.buffers = is_unstaged ? 0 : 1,
-            .segment_bytes = kSegmentBytes,
-            .has_statistics = true,
-            .result = result};
+    const Operand& input = loss_.input;
+    // Columns follow the input's layout, so only probabilities can lie across them.
+    const Operand& source = are_classes() || shape.inner == 1 ? input : loss_.target;
+    if (are_spread()) return choose_tiling<C>(shape, source, {kLossBuffers});
+    if (shape.inner > 1 || shape.length <= kMinPipelinedLossVectors * kLanes<C>) {
+      return choose_tiling<C>(shape, input, {1});
+    }
+    const bool is_unstaged = need_no_staging<C>(input, result ? *result : input);
+    return choose_tiling<C>(shape, input,
+                            {.buffers = is_unstaged ? 0 : 1,
+                             .segment_bytes = kSegmentBytes,
+                             .has_statistics = true,
+                             .result = result});
   }
 
   // The mass that smoothing spreads over all the classes, not only over those in the input.
@@ -124,13 +131,12 @@ class Targets {
     });
   }
 
-  // The spread mass, as formula(strand)(at). With `is_staged`, the last call was for this tile too.
+  // The spread mass, as formula(strand)(at).
   template <class Tile>
-  auto spread(const Tile& tile, Scratch<C>& scratch, bool is_staged = false) const {
+  auto spread(const Tile& tile, Scratch<C>& scratch) const {
     const bool soft = !are_classes(), weighted = weights_.has_value();
-    const bool reads = soft && (!is_staged || tile.in_place(loss_.target));
     const auto probabilities =
-        reads ? tile.read(loss_.target, scratch[kProbabilities]) : tile.in(scratch[kProbabilities]);
+        soft ? tile.read(loss_.target, scratch[kProbabilities]) : tile.in(scratch[kProbabilities]);
     const auto weights = weighted ? tile.read(*weights_, scratch[kWeights], /*shared=*/true)
                                   : tile.in(scratch[kWeights]);
     return [=, sharp = Vec<C>(sharp), uniform = Vec<C>(uniform)](Strand strand) SOFTMAX_EXT_INLINE {

@@ -3,8 +3,6 @@
 #include <c10/util/accumulate.h>
 
 #include "bands.h"
-#include "threads.h"
-#include "tuning.h"
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
 namespace {
@@ -25,9 +23,8 @@ bool prefers_rows(const Shape& shape, Work work, int64_t lanes) {
 // thread an even share of several, or their tiles have statistics and so hold just one.
 bool is_shared(const Shape& shape, Work work, int64_t element_bytes) {
   if (shape.length * element_bytes < 2 * kSharedBytes) return false;
-  const int64_t rows = c10::multiply_integers(shape.sizes), threads = thread_count();
-  return work.has_statistics || rows <= threads ||
-         (rows % threads != 0 && rows <= kTilesPerThread * threads);
+  const int64_t rows = c10::multiply_integers(shape.sizes);
+  return work.has_statistics || rows <= thread_count() || !share_evenly(rows);
 }
 
 Split choose_chunks(const Shape& shape, bool rows, Work work, int64_t lanes,
@@ -68,7 +65,7 @@ int64_t choose_line_dim(const Shape& shape, const Operand& source, bool rows, in
   return sizes.size() - 1;
 }
 
-// The next three cut the lines into tiles, where the line dim is repeated `others` times.
+// The next four cut the lines into tiles, where the line dim is repeated `others` times.
 
 // With nothing to stage, a tile is all of a thread's share.
 template <class C>
@@ -96,6 +93,16 @@ void cut_matrices(Tiling& tiling, const Shape& shape) {
   tiling.lines = Split(shape.sizes[tiling.line_dim], std::max(fitting & -lanes, lanes), lanes);
   tiling.block_dim = shape.sizes.size() - 1;
   tiling.blocks = Split(columns, columns, 1);
+}
+
+// Columns whose neighbours in the source lie along the dim before. A tile is a cache line each way.
+template <class C>
+void cut_squares(Tiling& tiling, const Shape& shape) {
+  constexpr int64_t side = kCacheLineBytes / sizeof(C);
+  static_assert(2 * side * side <= kMaxTileLines);
+  tiling.lines = Split(shape.sizes[tiling.line_dim], side, side);
+  tiling.block_dim = tiling.line_dim - 1;
+  tiling.blocks = Split(shape.sizes[tiling.block_dim], side, 1);
 }
 
 // As many lines as fit in the L1 cache, but enough that strided memory is read in good runs.
@@ -165,6 +172,9 @@ Tiling choose_tiling(const Shape& shape, const Operand& source, Work work) {
   } else if (!rows && tiling.line_dim == last - 1 && sizes[last] < lanes &&
              length <= kMaxMatrixLength) {
     cut_matrices<C>(tiling, shape);
+  } else if (!rows && inner > 1 && tiling.line_dim == last && last > 0 &&
+             source.strides[last - 1] == 1 && sizes[last - 1] >= kBlock<C>) {
+    cut_squares<C>(tiling, shape);
   } else {
     cut_for_cache<C>(tiling, shape, source, work, others);
   }

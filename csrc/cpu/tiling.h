@@ -4,10 +4,18 @@
 #include <algorithm>
 
 #include "kernels.h"
+#include "threads.h"
+#include "tuning.h"
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Whether so many whole tiles keep all the threads busy to the end, or nearly.
+inline bool share_evenly(int64_t tiles) {
+  const int64_t threads = thread_count();
+  return tiles % threads == 0 || tiles > kTilesPerThread * threads;
+}
 
 // `total` items in `parts` nearly equal parts, which start at multiples of `granule`.
 class Split {

@@ -52,8 +52,7 @@ void each_tile(const Shape& shape, const Tiling& tiling, const Body& body) {
   if (tiling.chunks.parts() == 1) {
     in_parallel<C>(tiling.tiles, elements, tiling.buffers, largest.buffer_size(), tiling.streams,
                    visit);
-  } else if (const int64_t threads = thread_count();
-             tiling.tiles % threads == 0 || tiling.tiles > kTilesPerThread * threads) {
+  } else if (share_evenly(tiling.tiles)) {
     in_parallel<C>(tiling.tiles, elements, 0, 0, tiling.streams, visit);
   } else {
     // Too few to share out evenly. The threads share each tile's chunks instead.
