@@ -204,7 +204,7 @@ struct SoftmaxOutputRule {
         tensors[kSaved], tensors[kLabel],
         {settings[kDim].toInt(), settings[kBatchDims].toInt(), settings[kGradScale].toDouble(),
          settings[kIgnoreLabel].toInt(), settings[kUseIgnore].toBool(),
-         settings[kNormalization].toInt(), settings[kAlpha].toDouble()});
+         settings[kNormalization].toInt(), settings[kAlpha].toDouble(), uses_head});
     return {uses_head ? gradient * head : gradient};
   }
 };

@@ -11,8 +11,9 @@ namespace softmax_ext {
 // How an op gets its result on a kind of device.
 enum class By { kKernels, kFormula, kShapeAlone };
 
-// A loss in the form that kernels take: int64 classes, and weights and per-row tensors that are
-// contiguous and of the compute type. `stats` holds the peaks and then the log-sums.
+// A loss in the form that kernels take: int64 classes, and contiguous weights of the compute type.
+// Tensors with an element a line follow the lines' order. `stats` holds the peaks, then the
+// log-sums.
 struct LossTensors {
   const Tensor &input, &target;
   const optional<Tensor>& weight;
@@ -27,9 +28,12 @@ class Backend {
   // A new contiguous tensor on the device of `like`.
   virtual Tensor allocate(const Tensor& like, IntArrayRef sizes, ScalarType dtype) const = 0;
 
+  // Between two tensors of one shape and dtype.
+  virtual void copy(const Tensor& result, const Tensor& source) const = 0;
+
   // Whether kernels can use this tensor where it lies.
   virtual bool can_read(const Lines& lines, const Tensor& tensor) const = 0;
-  // The same for a loss's logits, whose targets are in index order.
+  // The same for a loss's logits.
   virtual bool can_read_logits(const Lines& lines, const Tensor& input) const = 0;
 
   // Masked calls reduce the last dim alone, and have `inner` of 1.
@@ -38,7 +42,7 @@ class Backend {
   virtual void softmax_backward(const Lines& lines, const Tensor& result, const Tensor& grad,
                                 const Tensor& output, const Options& options) const = 0;
 
-  // Fills `stats`, and returns the loss and its divisor.
+  // Fills `stats`, and returns the loss, which is laid out like them, and its divisor.
   virtual std::pair<Tensor, Tensor> cross_entropy(const Lines& lines, const LossTensors& tensors,
                                                   const Loss& loss) const = 0;
   // `grad` has one element, or one a row.
@@ -60,6 +64,19 @@ extern std::atomic<bool> interpreting;
 
 inline const Backend& backend_for(const Tensor& tensor) {
   return tensor.is_cpu() && !interpreting ? cpu_backend() : gpu_backend();
+}
+
+// `room`, with the values of `tensor` in it.
+inline Tensor moved_to(Tensor room, const Tensor& tensor) {
+  if (!room.is_same(tensor)) backend_for(room).copy(room, tensor);
+  return room;
+}
+
+// The tensor if the back end can read it, and otherwise a copy that is laid out like `lead`.
+inline Tensor readable(const Lines& lines, const Tensor& tensor, const Tensor& lead) {
+  const Backend& backend = backend_for(lead);
+  if (backend.can_read(lines, tensor)) return tensor;
+  return moved_to(backend.allocate(lead, tensor.scalar_type(), /*preserve=*/true), tensor);
 }
 
 inline cpu::Masking masking_of(const Lines& lines, const Options& options) {

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 
 #include "backend.h"
+#include "cpu/tuning.h"
 
 namespace softmax_ext {
 namespace {
@@ -88,10 +89,21 @@ class CpuBackend final : public Backend {
     return advised(at::detail::empty_cpu(sizes, dtype));
   }
 
+  void copy(const Tensor& result, const Tensor& source) const override {
+    const Lines elements(result, /*dims=*/0);
+    cpu::Copy call{{}, elements.operand(result), elements.operand(source)};
+    call.sizes = elements.arrange({&call.result, &call.source}).sizes;
+    run(call);
+  }
+
   bool can_read(const Lines& lines, const Tensor& tensor) const override {
     return lines.can_walk(tensor);
   }
-  bool can_read_logits(const Lines&, const Tensor&) const override { return true; }
+  bool can_read_logits(const Lines& lines, const Tensor& input) const override {
+    if (lines.inner == 1 || input.is_contiguous()) return true;
+    cpu::Operand logits = lines.operand(input);
+    return lines.arrange({&logits}).sizes.back() >= std::min(lines.inner, cpu::kMinColumnRun);
+  }
 
   void softmax(const Lines& lines, const Tensor& output, const Tensor& input,
                const Options& options) const override {
@@ -123,6 +135,8 @@ class CpuBackend final : public Backend {
     Tensor losses;
     if (loss.reduction == at::Reduction::None) {
       losses = allocate(stats, stats.sizes().slice(1), stats.scalar_type());
+      if (!stats.is_contiguous())
+        losses.as_strided_(losses.sizes().vec(), stats.strides().slice(1));
       call.losses = lines.line_operand(losses);
     }
     call.loss = describe(lines, tensors, loss, pointer_to(call.losses), nullptr);

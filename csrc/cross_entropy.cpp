@@ -9,29 +9,48 @@
 namespace softmax_ext {
 namespace {
 
-Tensor contiguous_as(const Tensor& tensor, ScalarType dtype) {
-  return (tensor.scalar_type() == dtype ? tensor : tensor.to(dtype)).contiguous();
+Tensor as_dtype(const Tensor& tensor, ScalarType dtype) {
+  return tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
 }
 
-// Calls launch(backend, lines, tensors) with the loss in the form that kernels take.
-template <class Launch>
-auto route(const Loss& loss, const Tensor& stats, const Launch& launch) {
-  const Backend& backend = backend_for(loss.input);
-  const DimSet dims = DimSet{1} << loss.class_dim();
-  const Tensor input = backend.can_read_logits(Lines(loss.input, dims), loss.input)
-                           ? loss.input
-                           : loss.input.contiguous();
-  const Lines lines(input, dims);
-  Tensor target = loss.target;
-  if (!loss.has_probabilities()) {
-    target = contiguous_as(target, at::kLong);
-  } else if (!backend.can_read(lines, target)) {
-    target = backend.allocate(input, target.scalar_type(), /*preserve=*/true).copy_(target);
+// A loss in the form that kernels take.
+class Route {
+ public:
+  explicit Route(const Loss& loss)
+      : backend(backend_for(loss.input)),
+        input(logits_for(backend, loss)),
+        lines(input, DimSet{1} << loss.class_dim()),
+        target_(loss.has_probabilities() ? readable(lines, loss.target, input)
+                                         : in_order(as_dtype(loss.target, at::kLong))) {
+    if (loss.weight) weight_ = as_dtype(*loss.weight, compute_type(loss.dtype)).contiguous();
   }
-  optional<Tensor> weight;
-  if (loss.weight) weight = contiguous_as(*loss.weight, stats.scalar_type());
-  return launch(backend, lines, LossTensors{input, target, weight, stats});
-}
+
+  LossTensors tensors(const Tensor& stats) const { return {input, target_, weight_, stats}; }
+
+  // For a tensor with an element a line: itself if it follows the lines' order, or room that does.
+  Tensor room_for(const Tensor& tensor) const {
+    if (lines.are_in_order() && tensor.is_contiguous()) return tensor;
+    const at::DimVector strides = lines.strides_in_order(tensor);
+    if (tensor.strides() == strides) return tensor;
+    return backend.allocate(tensor, tensor.sizes(), tensor.scalar_type())
+        .as_strided_(tensor.sizes(), strides);
+  }
+  Tensor in_order(const Tensor& tensor) const { return moved_to(room_for(tensor), tensor); }
+
+  const Backend& backend;
+  const Tensor input;
+  const Lines lines;
+
+ private:
+  static Tensor logits_for(const Backend& backend, const Loss& loss) {
+    const Tensor& input = loss.input;
+    if (backend.can_read_logits(Lines(input, DimSet{1} << loss.class_dim()), input)) return input;
+    return moved_to(backend.allocate(input, input.scalar_type(), /*preserve=*/false), input);
+  }
+
+  Tensor target_;
+  optional<Tensor> weight_;
+};
 
 template <By Means>
 LossResults loss_forward(const Tensor& input, const Tensor& target, const optional<Tensor>& weight,
@@ -43,17 +62,13 @@ LossResults loss_forward(const Tensor& input, const Tensor& target, const option
 
   auto sizes = loss.row_sizes();
   sizes.insert(sizes.begin(), 2);
-  const auto with_stats = [](const Tensor& stats, std::pair<Tensor, Tensor> reduced) {
-    return LossResults{std::move(reduced.first), stats, std::move(reduced.second)};
-  };
   if (Means == By::kKernels && input.numel() > 0) {
-    const Tensor stats =
-        backend_for(input).allocate(input, C10_AS_INTARRAYREF_SLOW(sizes), compute_type(dtype));
-    return with_stats(
-        stats, route(loss, stats,
-                     [&](const Backend& backend, const Lines& lines, const LossTensors& tensors) {
-      return backend.cross_entropy(lines, tensors, loss);
-    }));
+    const Route route(loss);
+    Tensor stats =
+        route.backend.allocate(input, C10_AS_INTARRAYREF_SLOW(sizes), compute_type(dtype));
+    const Tensor room = route.room_for(stats);
+    auto [result, divisor] = route.backend.cross_entropy(route.lines, route.tensors(room), loss);
+    return {result.contiguous(), moved_to(std::move(stats), room), std::move(divisor)};
   }
   const auto zeros = [&](c10::SymIntArrayRef sizes) {
     return input.new_zeros_symint(sizes, compute_type(dtype));
@@ -63,7 +78,8 @@ LossResults loss_forward(const Tensor& input, const Tensor& target, const option
                       "cross_entropy: a target is out of bounds for 0 classes");
   }
   const Tensor rows = zeros(loss.row_sizes());
-  return with_stats(zeros(sizes), formulas::reduce_losses(rows, rows, loss));
+  const auto [result, divisor] = formulas::reduce_losses(rows, rows, loss);
+  return {result, zeros(sizes), divisor};
 }
 
 template <By Means>
@@ -80,14 +96,15 @@ Tensor loss_backward(const Tensor& grad, const Tensor& input, const Tensor& targ
   }
   const Tensor result = backend_for(input).allocate(input, input.scalar_type(), /*preserve=*/true);
   if (result.numel() == 0) return result;
-  const Tensor rows = formulas::row_gradient(grad, divisor, loss).contiguous();
-  route(loss, stats.contiguous(),
-        [&](const Backend& backend, const Lines& lines, const LossTensors& tensors) {
-    const Tensor target = backend.can_read(lines, result) ? result : at::empty_like(tensors.input);
-    backend.cross_entropy_backward(lines, target, rows, tensors, loss);
-    if (!target.is_same(result)) result.copy_(target);
-  });
-  return result;
+  const Route route(loss);
+  const Tensor rows = formulas::row_gradient(grad, divisor, loss);
+  // The kernels lay the gradient out like the logits that they read.
+  const bool fits = route.input.is_same(input) || result.is_contiguous();
+  const Tensor room = fits ? result : at::empty_like(route.input);
+  route.backend.cross_entropy_backward(route.lines, room,
+                                       rows.dim() > 0 ? route.in_order(rows) : rows,
+                                       route.tensors(route.in_order(stats)), loss);
+  return moved_to(result, room);
 }
 
 template <By Means>

@@ -75,6 +75,8 @@ class GpuBackend final : public Backend {
     return like.new_empty(sizes, dtype);
   }
 
+  void copy(const Tensor& result, const Tensor& source) const override { result.copy_(source); }
+
   bool can_read(const Lines& lines, const Tensor& tensor) const override {
     return lines.is_dense(tensor);
   }

@@ -35,6 +35,18 @@ bool Lines::is_dense(const Tensor& tensor) const {
          std::ranges::all_of(reduced_, has_lead_stride);
 }
 
+at::DimVector Lines::strides_in_order(const Tensor& tensor) const {
+  at::DimVector strides(tensor.strides());
+  const int64_t own_dims = tensor.dim() - (lead_.dim() - 1);
+  int64_t stride = 1;
+  for (auto dim = kept_.rbegin(); dim != kept_.rend(); ++dim) {
+    strides[own_dims + *dim - (*dim > std::countr_zero(dims_))] = stride;
+    stride *= lead_.size(*dim);
+  }
+  if (own_dims > 0) strides[0] = stride;
+  return strides;
+}
+
 Tensor Lines::regrouped(ScalarType dtype) const {
   at::DimVector order;
   for (int64_t dim = 0; dim < lead_.dim(); ++dim) {

@@ -25,6 +25,10 @@ class Lines {
   // Whether the lines come in the order of their indices.
   bool are_in_order() const { return std::ranges::is_sorted(kept_); }
 
+  // Dense strides in the lines' order, for a tensor with an element a line after any first dim of
+  // its own.
+  at::DimVector strides_in_order(const Tensor& tensor) const;
+
   // For the permute route: a new tensor like the lead, with the reduced dims together in memory.
   Tensor regrouped(ScalarType dtype) const;
 

@@ -11,13 +11,6 @@
 namespace softmax_ext {
 namespace {
 
-// The tensor if the back end can read it, and otherwise a copy that is laid out like `result`.
-Tensor readable(const Backend& backend, const Lines& lines, const Tensor& tensor,
-                const Tensor& result) {
-  if (backend.can_read(lines, tensor)) return tensor;
-  return backend.allocate(result, tensor.scalar_type(), /*preserve=*/true).copy_(tensor);
-}
-
 // Calls launch(backend, lines, target) so that `result` is filled.
 template <class Launch>
 void route(const Tensor& result, DimSet dims, const Launch& launch) {
@@ -25,7 +18,7 @@ void route(const Tensor& result, DimSet dims, const Launch& launch) {
   if (lines.can_walk(result)) return launch(backend_for(result), lines, result);
   const Tensor moved = lines.regrouped(result.scalar_type());
   launch(backend_for(result), Lines(moved, dims), moved);
-  result.copy_(moved);
+  moved_to(result, moved);
 }
 
 // Kernels fuse masks along the last dim, where it is innermost.
@@ -49,7 +42,7 @@ void fill_softmax(const Tensor& output, const Tensor& input, const Options& opti
   }
   route(output, options.dims,
         [&](const Backend& backend, const Lines& lines, const Tensor& target) {
-    backend.softmax(lines, target, readable(backend, lines, input, target), options);
+    backend.softmax(lines, target, readable(lines, input, target), options);
   });
 }
 
@@ -63,8 +56,8 @@ void fill_gradient(const Tensor& result, const Tensor& grad, const Tensor& outpu
   }
   route(result, options.dims,
         [&](const Backend& backend, const Lines& lines, const Tensor& target) {
-    backend.softmax_backward(lines, target, readable(backend, lines, grad, target),
-                             readable(backend, lines, output, target), options);
+    backend.softmax_backward(lines, target, readable(lines, grad, target),
+                             readable(lines, output, target), options);
   });
 }
 

@@ -109,48 +109,66 @@ Tensor labelled_softmax(const Tensor& data, const Tensor& label, int64_t dim, in
 
 // ---- The gradient.
 
-// Multiplies by grad_scale / divisor. `index` has a dim of 1 for the classes.
-void normalise(const Tensor& gradient, const Tensor& index, const LabelRule& rule) {
+// grad_scale / divisor, which broadcasts to the index. It is undefined where it would be 1.
+Tensor factor_for(const Tensor& index, const LabelRule& rule, ScalarType dtype) {
   if (rule.normalization == kValid) {
     at::DimVector dims(index.dim() - rule.batch_dims);
     std::iota(dims.begin(), dims.end(), rule.batch_dims);
     const Tensor count = (index != rule.ignore_label).sum(dims, /*keepdim=*/true).clamp_min(1);
-    gradient.mul_(count.to(gradient.scalar_type()).reciprocal() * rule.grad_scale);
-    return;
+    return count.to(dtype).reciprocal() * rule.grad_scale;
   }
   const int64_t first = rule.normalization == kBatch ? rule.batch_dims : rule.dim;
   const SymInt count = product(index.sym_sizes().slice(first));
-  if (count.maybe_as_int() == 1 && rule.grad_scale == 1) return;
-  gradient.mul_(c10::SymFloat(rule.grad_scale) / c10::SymFloat(count.max(1)));
+  if (count.maybe_as_int() == 1 && rule.grad_scale == 1) return {};
+  return index.new_full({}, c10::SymFloat(rule.grad_scale) / c10::SymFloat(count.max(1)), dtype);
+}
+
+// The gradient for 16-bit data and no smoothing is the fused loss's, which needs no float32 copy.
+Tensor fused_gradient(const Tensor& data, const Tensor& index, const LabelRule& rule) {
+  const Tensor input = data.movedim(rule.dim, 1), target = index.squeeze(rule.dim);
+  const Tensor factor = factor_for(index, rule, at::kFloat);
+  const Tensor grad = factor.defined() ? factor : index.new_ones({}, at::kFloat);
+  const int64_t ignored = rule.use_ignore ? rule.ignore_label : -1;
+  const auto [loss, stats, divisor] = ops::loss_forward().call(
+      input.detach(), target, {}, ignored, at::Reduction::None, 0, at::kFloat, 0, {});
+  return ops::loss_backward()
+      .call(grad.expand_as(index).squeeze(rule.dim), input, target, {}, stats, divisor, ignored,
+            at::Reduction::None, 0, 0, {})
+      .movedim(1, rule.dim);
+}
+
+Tensor gradient_for_classes(const Tensor& p, const Tensor& index, const LabelRule& rule) {
+  const Tensor ignored = rule.use_ignore ? index == rule.ignore_label : Tensor();
+  const Tensor classes = rule.use_ignore ? index.masked_fill(ignored, 0) : index;
+  const auto at_classes = [&](const Scalar& value) {
+    return p.new_full_symint(index.sym_sizes(), value);
+  };
+  // Subtracting 1 first keeps the digits of a p near 1.
+  const Tensor gradient = p.scatter_add(rule.dim, classes, at_classes(-1));
+  if (rule.smooth_alpha != 0) {
+    const c10::SymFloat alpha(rule.smooth_alpha);
+    const c10::SymFloat share = alpha / c10::SymFloat((p.sym_size(rule.dim) - 1).max(1));
+    gradient.sub_(share).scatter_add_(rule.dim, classes, at_classes(alpha + share));
+  }
+  if (const Tensor factor = factor_for(index, rule, p.scalar_type()); factor.defined())
+    gradient.mul_(factor);
+  return rule.use_ignore ? gradient.masked_fill_(ignored, 0) : gradient;
 }
 
 }  // namespace
 
 Tensor softmax_output_gradient(const Tensor& saved, const Tensor& label, const LabelRule& rule) {
-  const int64_t dim = rule.dim;
-  const Tensor p = saves_data(saved)
-                       ? ops::softmax<false>().call(saved, dim, at::kFloat, {}, {}, false, {}, {})
-                       : saved;
-  if (label.dim() == p.dim()) {
-    const Tensor gradient = p - (label.is_floating_point() ? label : label.to(p.scalar_type()));
-    return rule.grad_scale == 1 ? gradient : gradient.mul_(rule.grad_scale);
+  const bool has_classes = label.dim() < saved.dim();
+  const Tensor index = has_classes ? label.to(at::kLong).unsqueeze(rule.dim) : Tensor();
+  if (has_classes && saves_data(saved) && rule.smooth_alpha == 0 && !rule.out_grad) {
+    return fused_gradient(saved, index, rule);
   }
-  const Tensor index = label.to(at::kLong).unsqueeze(dim);
-  const Tensor ignored = rule.use_ignore ? index == rule.ignore_label : Tensor();
-  const Tensor classes = rule.use_ignore ? index.masked_fill(ignored, 0) : index;
-  // Subtracting 1 first keeps the digits of a p near 1.
-  const Tensor minus_one = p.new_full_symint(index.sym_sizes(), -1);
-  const bool is_spare = !p.is_same(saved) && !p.requires_grad() && !at::isTensorSubclassLike(index);
-  const Tensor gradient =
-      is_spare ? p.scatter_add_(dim, classes, minus_one) : p.scatter_add(dim, classes, minus_one);
-  if (rule.smooth_alpha != 0) {
-    const c10::SymFloat alpha(rule.smooth_alpha);
-    const c10::SymFloat share = alpha / c10::SymFloat((p.sym_size(dim) - 1).max(1));
-    gradient.sub_(share).scatter_add_(dim, classes,
-                                      p.new_full_symint(index.sym_sizes(), alpha + share));
-  }
-  normalise(gradient, index, rule);
-  return rule.use_ignore ? gradient.masked_fill_(ignored, 0) : gradient;
+  const Tensor p = saves_data(saved) ? ops::softmax<false>().call(saved, rule.dim, at::kFloat, {},
+                                                                  {}, false, {}, {})
+                                     : saved;
+  if (has_classes) return gradient_for_classes(p, index, rule);
+  const Tensor gradient = p - (label.is_floating_point() ? label : label.to(p.scalar_type()));
+  return rule.grad_scale == 1 ? gradient : gradient.mul_(rule.grad_scale);
 }
 
 TORCH_LIBRARY_IMPL(softmax_ext, CompositeImplicitAutograd, library) {

@@ -16,6 +16,7 @@ struct LabelRule {
   bool use_ignore;
   int64_t normalization;
   double smooth_alpha;
+  bool out_grad;  // The gradient is then multiplied by the incoming one, before it is rounded.
 };
 
 // A 16-bit output has lost the digits that p - 1 needs, so then the gradient starts from the data.

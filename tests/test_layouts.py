@@ -9,6 +9,7 @@ import torch
 import torch_softmax_ext as ext
 from tests.support import (
     assert_identical,
+    class_targets,
     each_dtype,
     each_traversal,
     restrided,
@@ -106,3 +107,22 @@ def test_maps_may_lie_across_each_other(dtype, shape):
         verify_softmax(function, across(logits), 1, grad=across(other))
     verify_loss(across(logits), other.softmax(1), label_smoothing=0.1)
     verify_loss(logits, across(other.softmax(1)), torch.rand(shape[1]).to(dtype), reduction="none")
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("gaps", [{}, {"padding": 3}], ids=["dense", "sliced"])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 1, 3, 2), (3, 0, 2, 1), (2, 1, 3, 0)], ids=str)
+def test_a_loss_takes_logits_and_targets_in_any_orders(device, order, gaps, reduction):
+    for shape in [(2, 3, 5, 7), (1, 3, 19, 17)]:
+        input = restrided(torch.randn(shape, device=device), order, **gaps)
+        target = class_targets(input).index_fill(1, torch.tensor(2, device=device), -100)
+        for target_order in ORDERS[::2]:
+            loss, _ = verify_loss(input, restrided(target, target_order), reduction=reduction)
+            assert loss.is_contiguous()
+
+
+@pytest.mark.parametrize("run", [1, 2, 3, 4, 7, 8, 16, 31, 32, 33, 7000])
+def test_the_permute_route_moves_runs_of_any_length(run):
+    shape = (37, 41, 3, run) if run < 100 else (2, 3, 2, run)
+    for dtype in (torch.float16, torch.float64):
+        verify_softmax(ext.softmax, torch.randn(shape, dtype=dtype), (0, 2))

@@ -82,6 +82,12 @@ struct CrossEntropyBackward {
   Operand result, grad;
 };
 
+// Of one dtype. Each element is a line, and `sizes` follows the result's memory.
+struct Copy {
+  Dims sizes;
+  Operand result, source;
+};
+
 // The sources in this folder are compiled once for each of these, into a namespace of that name.
 #define SOFTMAX_EXT_DECLARE_KERNELS(capability) \
   namespace capability {                        \
@@ -89,6 +95,7 @@ struct CrossEntropyBackward {
   void run(const SoftmaxBackward&);             \
   void run(const CrossEntropy&);                \
   void run(const CrossEntropyBackward&);        \
+  void run(const Copy&);                        \
   }
 SOFTMAX_EXT_DECLARE_KERNELS(DEFAULT)
 SOFTMAX_EXT_DECLARE_KERNELS(AVX2)

@@ -62,6 +62,13 @@ inline constexpr int64_t kMinLightBlocks = 6;
 // Columns up to this length find their targets by comparing vectors, not line by line.
 inline constexpr int64_t kMaxComparedClasses = 32;
 
+// A copy's tile takes this many runs along the result, each of which holds a line of the source in
+// the L1 cache.
+inline constexpr int64_t kCopiedRuns = 32;
+
+// A loss's logits are copied together where gaps leave their columns in runs shorter than this.
+inline constexpr int64_t kMinColumnRun = 16;
+
 // ---- Chunks.
 
 // Longer lines go in chunks, each of which is still in L1 when its peak has been found.

@@ -41,7 +41,7 @@ no-avx: $(BUILD)/no-avx/DEFAULT/check
 
 vpath %.cpp $(CSRC)/cpu
 KERNELS := $(notdir $(patsubst %.cpp,%.o,$(wildcard $(CSRC)/cpu/*.cpp)))
-DRIVER := main.o arrays.o softmax_cases.o loss_cases.o stand_ins.o
+DRIVER := main.o arrays.o softmax_cases.o loss_cases.o copy_cases.o stand_ins.o
 MACHINE = host
 
 $(BUILD)/sanitize/%: WAY = $(SANITIZED)

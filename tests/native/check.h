@@ -9,12 +9,14 @@ void check_softmax(Random& random);
 void check_softmax_backward(Random& random);
 void check_loss(Random& random);
 void check_loss_backward(Random& random);
+void check_copy(Random& random);
 
 // The kernels of the instruction set under test.
 void launch(const Softmax& call);
 void launch(const SoftmaxBackward& call);
 void launch(const CrossEntropy& call);
 void launch(const CrossEntropyBackward& call);
+void launch(const Copy& call);
 
 // What thread_count() answers.
 inline int64_t pretended_threads = 1;

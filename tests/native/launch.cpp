@@ -7,3 +7,4 @@ void launch(const Softmax& call) { CPU_CAPABILITY::run(call); }
 void launch(const SoftmaxBackward& call) { CPU_CAPABILITY::run(call); }
 void launch(const CrossEntropy& call) { CPU_CAPABILITY::run(call); }
 void launch(const CrossEntropyBackward& call) { CPU_CAPABILITY::run(call); }
+void launch(const Copy& call) { CPU_CAPABILITY::run(call); }

@@ -88,7 +88,7 @@ int main(int argc, char** argv) {
     describe("seed", seed);
     Random random(seed);
     random.pick({check_softmax, check_softmax, check_softmax_backward, check_loss,
-                 check_loss_backward})(random);
+                 check_loss_backward, check_copy})(random);
   }
   std::cout << argv[0] << ": " << cases << " cases passed\n";
 }
