@@ -97,12 +97,12 @@ class CpuBackend final : public Backend {
   }
 
   bool can_read(const Lines& lines, const Tensor& tensor) const override {
-    return lines.can_walk(tensor);
+    if (!lines.can_walk(tensor)) return false;
+    return lines.inner == 1 || (lines.run_in(tensor) >= std::min(lines.inner, cpu::kMinColumnRun) &&
+                                !lines.are_crossed_in(tensor));
   }
   bool can_read_logits(const Lines& lines, const Tensor& input) const override {
-    if (lines.inner == 1 || input.is_contiguous()) return true;
-    cpu::Operand logits = lines.operand(input);
-    return lines.arrange({&logits}).sizes.back() >= std::min(lines.inner, cpu::kMinColumnRun);
+    return can_read(lines, input);
   }
 
   void softmax(const Lines& lines, const Tensor& output, const Tensor& input,

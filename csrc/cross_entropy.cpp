@@ -52,34 +52,48 @@ class Route {
   optional<Tensor> weight_;
 };
 
+// Room for the peaks and the log-sums. Each lies in the input's dim order, as kernels meet them.
+template <By Means>
+Tensor empty_stats(const Loss& loss) {
+  const Tensor& input = loss.input;
+  const ScalarType dtype = compute_type(loss.dtype);
+  auto sizes = loss.row_sizes();
+  sizes.insert(sizes.begin(), 2);
+  const Tensor stats = Means == By::kKernels ? backend_for(input).allocate(
+                                                   input, C10_AS_INTARRAYREF_SLOW(sizes), dtype)
+                                             : input.new_empty_symint(sizes, dtype);
+  if (input.dim() < 3 || input.is_contiguous()) return stats;
+  const Tensor rows = at::empty_like(input.select(1, 0));
+  c10::SymDimVector strides(rows.sym_strides().begin(), rows.sym_strides().end());
+  strides.insert(strides.begin(), rows.sym_numel());
+  return stats.as_strided__symint(sizes, strides);
+}
+
 template <By Means>
 LossResults loss_forward(const Tensor& input, const Tensor& target, const optional<Tensor>& weight,
                          int64_t ignore_index, int64_t reduction, double label_smoothing,
                          ScalarType dtype, SymInt first_class, optional<SymInt> classes) {
   const Loss loss = check_loss(input, target, weight, ignore_index, reduction, label_smoothing,
                                dtype, std::move(first_class), std::move(classes));
-  if constexpr (Means == By::kFormula) return formulas::loss_forward(loss);
+  if constexpr (Means == By::kFormula) {
+    const auto [result, stats, divisor] = formulas::loss_forward(loss);
+    return {result, empty_stats<Means>(loss).copy_(stats), divisor};
+  }
 
-  auto sizes = loss.row_sizes();
-  sizes.insert(sizes.begin(), 2);
+  Tensor stats = empty_stats<Means>(loss);
   if (Means == By::kKernels && input.numel() > 0) {
     const Route route(loss);
-    Tensor stats =
-        route.backend.allocate(input, C10_AS_INTARRAYREF_SLOW(sizes), compute_type(dtype));
     const Tensor room = route.room_for(stats);
     auto [result, divisor] = route.backend.cross_entropy(route.lines, route.tensors(room), loss);
     return {result.contiguous(), moved_to(std::move(stats), room), std::move(divisor)};
   }
-  const auto zeros = [&](c10::SymIntArrayRef sizes) {
-    return input.new_zeros_symint(sizes, compute_type(dtype));
-  };
   if constexpr (Means == By::kKernels) {
     TORCH_CHECK_INDEX(loss.has_probabilities() || target.eq(ignore_index).all().item<bool>(),
                       "cross_entropy: a target is out of bounds for 0 classes");
   }
-  const Tensor rows = zeros(loss.row_sizes());
+  const Tensor rows = input.new_zeros_symint(loss.row_sizes(), stats.scalar_type());
   const auto [result, divisor] = formulas::reduce_losses(rows, rows, loss);
-  return {result, zeros(sizes), divisor};
+  return {result, stats.zero_(), divisor};
 }
 
 template <By Means>

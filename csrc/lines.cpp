@@ -5,6 +5,20 @@
 #include <bit>
 
 namespace softmax_ext {
+namespace {
+
+// How many elements one stride leads through, from the last of these dims towards the first.
+int64_t run_of(const Tensor& tensor, IntArrayRef dims) {
+  const IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  int64_t run = 1;
+  for (auto dim = dims.rbegin(); dim != dims.rend() && strides[*dim] == run * strides[dims.back()];
+       ++dim) {
+    run *= sizes[*dim];
+  }
+  return run;
+}
+
+}  // namespace
 
 Lines::Lines(const Tensor& lead, DimSet dims) : lead_(lead), dims_(dims) {
   const IntArrayRef sizes = lead.sizes(), strides = lead.strides();
@@ -23,10 +37,13 @@ Lines::Lines(const Tensor& lead, DimSet dims) : lead_(lead), dims_(dims) {
   }
 }
 
-bool Lines::can_walk(const Tensor& tensor) const {
-  return std::ranges::adjacent_find(reduced_, [&](int64_t slow, int64_t fast) {
-    return tensor.stride(slow) != tensor.stride(fast) * tensor.size(fast);
-  }) == reduced_.end();
+bool Lines::can_walk(const Tensor& tensor) const { return run_of(tensor, reduced_) == length; }
+
+int64_t Lines::run_in(const Tensor& tensor) const { return run_of(tensor, kept_); }
+
+bool Lines::are_crossed_in(const Tensor& tensor) const {
+  const auto is_unit = [strides = tensor.strides()](int64_t dim) { return strides[dim] == 1; };
+  return std::ranges::any_of(kept_, is_unit) && !is_unit(kept_.back());
 }
 
 bool Lines::is_dense(const Tensor& tensor) const {
@@ -52,12 +69,10 @@ Tensor Lines::regrouped(ScalarType dtype) const {
   for (int64_t dim = 0; dim < lead_.dim(); ++dim) {
     if (lead_.size(dim) == 1) order.push_back(dim);
   }
-  // Dims that were faster than all the reduced ones stay so, which keeps both copies in runs.
-  const auto faster = std::ranges::find_if(
-      kept_, [&](int64_t dim) { return lead_.stride(dim) < lead_.stride(reduced_.back()); });
-  order.append(kept_.begin(), faster);
-  order.append(reduced_);
-  order.append(faster, kept_.end());
+  // The fastest dim stays so, which keeps both copies in runs.
+  const bool as_columns = inner > 1;
+  order.append(as_columns ? reduced_ : kept_);
+  order.append(as_columns ? kept_ : reduced_);
   return at::empty_permuted(lead_.sizes(), order, lead_.options().dtype(dtype));
 }
 

@@ -19,6 +19,12 @@ class Lines {
   // Whether one stride leads through a whole line of the tensor.
   bool can_walk(const Tensor& tensor) const;
 
+  // How many neighbouring lines one stride leads through, in the tensor.
+  int64_t run_in(const Tensor& tensor) const;
+
+  // Whether the lines that are neighbours in the tensor lie along a slower dim of the lead.
+  bool are_crossed_in(const Tensor& tensor) const;
+
   // Whether the tensor lies in memory as one dense block of (outer, length, inner).
   bool is_dense(const Tensor& tensor) const;
 

@@ -109,14 +109,8 @@ struct Write {
 
 // The patch and the staging come by value, so that stores cannot alias their fields.
 template <class Move, class C, class T>
-void move(T* data, Patch patch, Staging<C> staging) {
+void move(T* data, const Patch patch, const Staging<C> staging) {
   constexpr int64_t lanes = kLanes<C>, block = kBlock<C>;
-  // Blocks that are neighbours in memory can be transposed as runs are.
-  if (patch.block_stride == 1 && patch.blocks >= block && patch.across_stride > patch.blocks) {
-    std::swap(patch.across, patch.blocks);
-    std::swap(patch.across_stride, patch.block_stride);
-    std::swap(staging.pitch, staging.block_pitch);
-  }
   const int64_t across = patch.across, stride = patch.along_stride, pitch = staging.pitch;
   const int64_t staged_last = staging.overlaps ? patch.along - lanes : (patch.along - 1) & -lanes;
   const bool is_ragged = patch.along % lanes != 0;

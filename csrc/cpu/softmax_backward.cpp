@@ -29,6 +29,11 @@ struct Gradient {
 
   const SoftmaxBackward& call;
 
+  // What the last pass fetches for the one after it.
+  Lookahead<C> next(const Tile& tile, const Operand& operand) const {
+    return tile.is_chunked() ? tile.lookbehind(operand) : tile.lookahead(operand);
+  }
+
   Held reload(const Tile& tile, Scratch<C>& scratch) const {
     const Tile near = Visibility(tile, call.masking).near();
     return {near.read(call.grad, scratch[kGrad]), near.read(call.output, scratch[kOutput])};
@@ -81,7 +86,8 @@ struct Gradient {
                    SOFTMAX_EXT_INLINE {
           return hide(at, (gradient<Log>(g(at), y(at), sum) * scale) & live, Vec<C>(0));
         };
-      });
+      },
+                              next(tile, call.grad), next(tile, call.output));
     });
     if (const Tile far = visibility.far(); far.length > 0) {
       far.fill_zeros(call.result, scratch[kGrad]);

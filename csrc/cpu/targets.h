@@ -56,9 +56,7 @@ class Targets {
   Tiling tiling(const Operand* result = nullptr) const {
     const Shape& shape = loss_.shape;
     const Operand& input = loss_.input;
-    // Columns follow the input's layout, so only probabilities can lie across them.
-    const Operand& source = are_classes() || shape.inner == 1 ? input : loss_.target;
-    if (are_spread()) return choose_tiling<C>(shape, source, {kLossBuffers});
+    if (are_spread()) return choose_tiling<C>(shape, input, {kLossBuffers});
     if (shape.inner > 1 || shape.length <= kMinPipelinedLossVectors * kLanes<C>) {
       return choose_tiling<C>(shape, input, {1});
     }

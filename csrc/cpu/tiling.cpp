@@ -7,16 +7,13 @@
 namespace softmax_ext::cpu::CPU_CAPABILITY {
 namespace {
 
-// Whichever orientation fills the lanes, unless a transpose costs more than the empty lanes do.
+// Whichever orientation fills the lanes.
 bool prefers_rows(const Shape& shape, Work work, int64_t lanes) {
   const auto& [sizes, length, inner] = shape;
   if (work.segment_bytes > 0) return true;
   if (inner == 1)
     return length == lanes || length >= (work.only_bands ? 1 : kMinRowVectors) * lanes;
-  if (inner < lanes) return length > kMaxMatrixLength;
-  const int64_t empty_lanes = -inner & (lanes - 1);
-  return length > kMinRowVectors * lanes && !work.is_light &&
-         empty_lanes * kLinesPerEmptyLane > inner;
+  return inner < lanes && length > kMaxMatrixLength;
 }
 
 // Whether rows that need no staging go in chunks: they are long, and there are too few to give each
@@ -65,7 +62,7 @@ int64_t choose_line_dim(const Shape& shape, const Operand& source, bool rows, in
   return sizes.size() - 1;
 }
 
-// The next four cut the lines into tiles, where the line dim is repeated `others` times.
+// The next three cut the lines into tiles, where the line dim is repeated `others` times.
 
 // With nothing to stage, a tile is all of a thread's share.
 template <class C>
@@ -95,16 +92,6 @@ void cut_matrices(Tiling& tiling, const Shape& shape) {
   tiling.blocks = Split(columns, columns, 1);
 }
 
-// Columns whose neighbours in the source lie along the dim before. A tile is a cache line each way.
-template <class C>
-void cut_squares(Tiling& tiling, const Shape& shape) {
-  constexpr int64_t side = kCacheLineBytes / sizeof(C);
-  static_assert(2 * side * side <= kMaxTileLines);
-  tiling.lines = Split(shape.sizes[tiling.line_dim], side, side);
-  tiling.block_dim = tiling.line_dim - 1;
-  tiling.blocks = Split(shape.sizes[tiling.block_dim], side, 1);
-}
-
 // As many lines as fit in the L1 cache, but enough that strided memory is read in good runs.
 template <class C>
 void cut_for_cache(Tiling& tiling, const Shape& shape, const Operand& source, Work work,
@@ -127,7 +114,8 @@ void cut_for_cache(Tiling& tiling, const Shape& shape, const Operand& source, Wo
     most = std::max(most, rows || inner == 1 ? std::max(inner + granule - 1, sharing) : run);
     // Narrower tiles are slower, but less so than idle threads.
     if (const int64_t threads = thread_count(); others < threads && tiling.chunks.parts() == 1) {
-      most = std::min(most, ceil_div(count, ceil_div(threads, others)));
+      const int64_t fewest = inner > 1 ? kMinThreadRunBytes / element_bytes : 1;
+      most = std::min(most, std::max(ceil_div(count, ceil_div(threads, others)), fewest));
     }
   }
   tiling.lines = Split(count, std::clamp(most / granule * granule, granule, limit), granule);
@@ -172,9 +160,6 @@ Tiling choose_tiling(const Shape& shape, const Operand& source, Work work) {
   } else if (!rows && tiling.line_dim == last - 1 && sizes[last] < lanes &&
              length <= kMaxMatrixLength) {
     cut_matrices<C>(tiling, shape);
-  } else if (!rows && inner > 1 && tiling.line_dim == last && last > 0 &&
-             source.strides[last - 1] == 1 && sizes[last - 1] >= kBlock<C>) {
-    cut_squares<C>(tiling, shape);
   } else {
     cut_for_cache<C>(tiling, shape, source, work, others);
   }

@@ -43,9 +43,6 @@ inline constexpr int64_t kMaxEmulatedBandVectors = 2;
 // Interleaved elements of another dtype are converted this many vectors at a time, on the stack.
 inline constexpr int64_t kConvertedVectors = 128;
 
-// Columns are transposed into rows when they have fewer lines than this for each empty lane.
-inline constexpr int64_t kLinesPerEmptyLane = 4;
-
 // Columns too few for a vector stay columns up to this length, with a small matrix in each lane.
 inline constexpr int64_t kMaxMatrixLength = 32;
 
@@ -62,11 +59,7 @@ inline constexpr int64_t kMinLightBlocks = 6;
 // Columns up to this length find their targets by comparing vectors, not line by line.
 inline constexpr int64_t kMaxComparedClasses = 32;
 
-// A copy's tile takes this many runs along the result, each of which holds a line of the source in
-// the L1 cache.
-inline constexpr int64_t kCopiedRuns = 32;
-
-// A loss's logits are copied together where gaps leave their columns in runs shorter than this.
+// Columns that lie in runs shorter than this leave so many lanes empty that a copy is cheaper.
 inline constexpr int64_t kMinColumnRun = 16;
 
 // ---- Chunks.
@@ -108,6 +101,14 @@ inline constexpr int64_t kShortRowLag = 2;
 // Prefetching this far ahead covers the latency of memory.
 inline constexpr int64_t kPipelineAheadBytes = 4096;
 
+// ---- Copies.
+
+// Both sides of a box stay in the L1 cache.
+inline constexpr int64_t kCopiedBytes = 16 << 10;
+
+// A box with a shorter side is a few streams, which the hardware follows by itself.
+inline constexpr int64_t kMinFetchedSide = 8;
+
 // ---- Loops.
 
 // Vectors in flight at once, which hides the latency of the exponential's chain.
@@ -123,6 +124,9 @@ inline constexpr int64_t kSumBlock = 16;
 
 // Fewer elements than this do not repay waking a thread.
 inline constexpr int64_t kThreadGrain = 16 << 10;
+
+// Threads that wrote shorter runs side by side would share most of their cache lines.
+inline constexpr int64_t kMinThreadRunBytes = 256;
 
 // With more tiles a thread than this, an uneven share costs less than splitting each tile.
 inline constexpr int64_t kTilesPerThread = 4;
