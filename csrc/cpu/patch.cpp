@@ -60,6 +60,11 @@ struct Read {
 
   // Lanes from `count` on repeat the last element.
   SOFTMAX_EXT_INLINE static void strided(T* memory, int64_t stride, C* staged, int64_t count) {
+    if (stride == 2 && count == kLanes<C>) {
+      // The second vector ends on the last element.
+      const auto pick = [](int u) { return 2 * u + (2 * u >= kLanes<C>); };
+      return store(staged, pick_lanes(load<C>(memory), load<C>(memory + kLanes<C> - 1), pick));
+    }
     const auto element = [&](int64_t u) SOFTMAX_EXT_INLINE {
       return memory + std::min(u, count - 1) * stride;
     };

@@ -54,8 +54,8 @@ SOFTMAX_EXT_INLINE inline void write_output(const Softmax& call, const Tile& til
                           [=](Strand strand) SOFTMAX_EXT_INLINE {
     return [x = held(strand), finish = finish(strand)](int64_t at)
                SOFTMAX_EXT_INLINE { return finish(x(at)); };
-  }, tile.is_chunked() ? tile.lookbehind(call.output) : tile.lookahead(call.output),
-                          tile.lookbehind(call.input));
+  }, tile.lookbeyond(call.output),
+                          tile.is_chunked() ? tile.lookbeyond(call.input) : tile.no_lookahead());
   if (const Tile far = visibility.far(); far.length > 0) {
     far.write(call.output, scratch[kValues], [&](Strand strand) {
       return [value = finish(strand)(Vec<C>(hidden))](int64_t) { return value; };

@@ -29,11 +29,6 @@ struct Gradient {
 
   const SoftmaxBackward& call;
 
-  // What the last pass fetches for the one after it.
-  Lookahead<C> next(const Tile& tile, const Operand& operand) const {
-    return tile.is_chunked() ? tile.lookbehind(operand) : tile.lookahead(operand);
-  }
-
   Held reload(const Tile& tile, Scratch<C>& scratch) const {
     const Tile near = Visibility(tile, call.masking).near();
     return {near.read(call.grad, scratch[kGrad]), near.read(call.output, scratch[kOutput])};
@@ -87,7 +82,7 @@ struct Gradient {
           return hide(at, (gradient<Log>(g(at), y(at), sum) * scale) & live, Vec<C>(0));
         };
       },
-                              next(tile, call.grad), next(tile, call.output));
+                              tile.lookbeyond(call.grad), tile.lookbeyond(call.output));
     });
     if (const Tile far = visibility.far(); far.length > 0) {
       far.fill_zeros(call.result, scratch[kGrad]);
@@ -153,15 +148,15 @@ void differentiate_rows(const SoftmaxBackward& call) {
                    call.output);
 }
 
-// Plain softmax on short lines.
+// A plain call on short lines.
+template <bool Log>
 struct OfBands {
   template <class C, size_t N>
   SOFTMAX_EXT_INLINE Band<C, N> operator()(const auto& folds, const Band<C, N>& g,
                                            const Band<C, N>& y) const {
-    const Vec<C> sum =
-        folds.sum(tabulate<N>([&](size_t i) SOFTMAX_EXT_INLINE { return g[i] * y[i]; }));
-    return tabulate<N>([&](size_t i)
-                           SOFTMAX_EXT_INLINE { return gradient<false>(g[i], y[i], sum); });
+    const Vec<C> sum = folds.sum(
+        tabulate<N>([&](size_t i) SOFTMAX_EXT_INLINE { return Log ? g[i] : g[i] * y[i]; }));
+    return tabulate<N>([&](size_t i) SOFTMAX_EXT_INLINE { return gradient<Log>(g[i], y[i], sum); });
   }
 };
 
@@ -176,6 +171,17 @@ auto lookaheads_for_bands(const SoftmaxBackward& call, const Tile<C, Rows>& tile
   }
 }
 
+template <bool Log, class Tile, class C>
+void differentiate(const SoftmaxBackward& call, const Tile& tile, Scratch<C>& scratch) {
+  if (!call.masking.is_plain() || !Banded<Tile>::suits(tile)) {
+    return normalise(tile, scratch, Gradient<Tile, Log>{call});
+  }
+  const Banded bands(tile);
+  bands.template write<OfBands<Log>>(call.result, scratch[kGrad], lookaheads_for_bands(call, tile),
+                                     bands.read(call.grad, scratch[kGrad]),
+                                     bands.read(call.output, scratch[kOutput]));
+}
+
 template <class C>
 void run_in(const SoftmaxBackward& call) {
   if constexpr (!kIsEmulated) {
@@ -184,19 +190,11 @@ void run_in(const SoftmaxBackward& call) {
     }
   }
   if (call.masking.is_plain() && suits_pipeline<C>(call.shape)) return differentiate_rows<C>(call);
-  const bool is_plain = call.masking.is_plain() && !call.log;
-  const Tiling tiling =
-      choose_tiling<C>(call.shape, call.grad,
-                       {.buffers = kBufferCount, .is_light = !call.log, .only_bands = is_plain});
+  const bool is_plain = call.masking.is_plain();
+  const Tiling tiling = choose_tiling<C>(
+      call.shape, call.grad, {.buffers = kBufferCount, .is_light = true, .only_bands = is_plain});
   traverse<C>(call.shape, tiling, [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
-    if (call.log) return normalise(tile, scratch, Gradient<Tile, true>{call});
-    if (is_plain && Banded<Tile>::suits(tile)) {
-      const Banded bands(tile);
-      return bands.template write<OfBands>(
-          call.result, scratch[kGrad], lookaheads_for_bands(call, tile),
-          bands.read(call.grad, scratch[kGrad]), bands.read(call.output, scratch[kOutput]));
-    }
-    normalise(tile, scratch, Gradient<Tile, false>{call});
+    call.log ? differentiate<true>(call, tile, scratch) : differentiate<false>(call, tile, scratch);
   });
 }
 

@@ -252,11 +252,18 @@ struct Tile {
     return {next, 0, 0, blocks * count * bytes / strands()};
   }
 
-  // Prefetches the chunk before this one, which the last pass of normalise() takes next.
-  SOFTMAX_EXT_INLINE Lookahead<C> lookbehind(const Operand& operand) const {
-    if (begin == 0) return no_lookahead();
-    const int64_t size = tiling.chunks.size(0);
-    return elements(-2 * size, size).lookahead(operand);
+  // Prefetches what follows the last pass of normalise() over this tile or chunk. That is the chunk
+  // before, unless it is still in cache, and otherwise the same part of the next tile.
+  SOFTMAX_EXT_INLINE Lookahead<C> lookbeyond(const Operand& operand) const {
+    if (!is_chunked()) return lookahead(operand);
+    const int64_t total = tiling.chunks.total(), size = tiling.chunks.size(0);
+    if (begin > 0 && slots() * total * sizeof(C) > kCachedTileBytes) {
+      return elements(-2 * size, size).lookahead(operand);
+    }
+    Lookahead<C> next = elements(-begin, total).lookahead(operand);
+    if (next.element_bytes > 0)
+      next.address += begin * operand.step * c10::elementSize(operand.dtype);
+    return next;
   }
 
   Lookahead<C> no_lookahead() const { return Lookahead<C>::none(&tiling); }

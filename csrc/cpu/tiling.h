@@ -57,7 +57,7 @@ struct Tiling {
 // What a kernel asks of its tiles.
 struct Work {
   int64_t buffers;          // Of scratch. None means that it works in place.
-  bool is_light = false;    // It has no exponential to hide a wait for memory behind.
+  bool is_light = false;    // It has too little arithmetic to hide a wait for memory.
   bool only_bands = false;  // It takes short strands as bands in every pass, and never sweeps them.
   // The rest is for the pipeline, which alone can work in place.
   int64_t segment_bytes = 0;

@@ -46,13 +46,13 @@ inline constexpr int64_t kConvertedVectors = 128;
 // Columns too few for a vector stay columns up to this length, with a small matrix in each lane.
 inline constexpr int64_t kMaxMatrixLength = 32;
 
-// Columns are read in runs long enough for the hardware to stream. With no exponentials to keep in
-// cache, runs can be longer still.
+// Columns are read in runs long enough for the hardware to stream. A gradient keeps no exponentials
+// in cache, so its runs can be longer still.
 inline constexpr int64_t kColumnRunBytes = 1024;
 inline constexpr int64_t kLightColumnRunBytes = 2048;
 
-// Staging several blocks of lines together pays once this many fit in a tile. It takes more where
-// there are no exponentials, which are staged in any case.
+// Staging several blocks of lines together pays once this many fit in a tile. It takes more for a
+// gradient, which has no exponentials that are staged in any case.
 inline constexpr int64_t kMinBlocks = 3;
 inline constexpr int64_t kMinLightBlocks = 6;
 
@@ -67,12 +67,15 @@ inline constexpr int64_t kMinColumnRun = 16;
 // Longer lines go in chunks, each of which is still in L1 when its peak has been found.
 inline constexpr int64_t kChunkBytes = 32 << 10;
 
-// With no exponentials, a row's chunk need only stay in L2.
+// For a gradient, a row's chunk need only stay in L2.
 inline constexpr int64_t kLightChunkBytes = 64 << 10;
 
 // Columns go in chunks of this length, whose tile stays in the L2 cache. It is kSumBlock squared,
 // so a sum errs by at most 16 eps.
 inline constexpr int64_t kColumnChunkLength = 256;
+
+// The operands of a chunked tile up to this size all stay in the L2 cache, beside the next tile's.
+inline constexpr int64_t kCachedTileBytes = 128 << 10;
 
 // Exponentials that cannot wait in the output wait in scratch up to this size.
 inline constexpr int64_t kMaxKeptBytes = 1 << 20;
