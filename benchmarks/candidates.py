@@ -14,12 +14,11 @@ from torch import Tensor, nn
 
 import torch_softmax_ext as ext
 from benchmarks.harness import OURS, Case
-from benchmarks.problems import Problem, Tensors, make_tensors
+from benchmarks.problems import SCALE, Problem, Tensors, make_tensors
 from torch_softmax_ext._timing import Candidate
 
 Forward = Callable[[Tensor], Any]
 
-SCALE = 0.125  # of attention with heads of 64
 SMOOTHING = 0.1
 MODULES = {
     "softmax": "Softmax",
@@ -59,14 +58,17 @@ def ours(problem: Problem, tensors: Tensors) -> Forward:
     if problem.preserve_format:
         options["memory_format"] = torch.preserve_format
     if problem.masking:
-        options["scale"] = SCALE
+        options["scale"] = _scale(tensors)
         options |= {"is_causal": True} if problem.masking == "causal" else {"mask": tensors.mask}
     if problem.interface == "module":
         forward = _module(ext, problem, tensors, options)
     else:
         namespace = torch.ops.softmax_ext if problem.interface == "torch.ops" else ext
+        function = getattr(namespace, problem.op)
+        if namespace is not ext and tensors.scale is not None:
+            function = function.tensor_scale
         second = problem.dim if tensors.target is None else tensors.target
-        forward = _bind(getattr(namespace, problem.op), second, **options)
+        forward = _bind(function, second, **options)
     return _compile(forward) if problem.interface == "compiled" else forward
 
 
@@ -141,9 +143,12 @@ def _call(forward: Forward, problem: Problem, tensors: Tensors) -> Callable[[], 
     if not problem.backward:
         return partial(forward, tensors.input)
 
+    given = tensors.input, tensors.scale, tensors.target
+    leaves = [each for each in given if each is not None and each.requires_grad]
+
     def forward_and_backward() -> tuple[Tensor, Tensor]:
         output = forward(tensors.input)
-        return output, torch.autograd.grad(output, tensors.input, tensors.grad)[0]
+        return output, torch.autograd.grad(output, leaves, tensors.grad)[0]
 
     return forward_and_backward
 
@@ -194,13 +199,13 @@ def _unfused(problem: Problem, tensors: Tensors) -> Forward:
         softmax = getattr(nn, MODULES[problem.op])(problem.dim)
     else:
         softmax = _bind(function, problem.dim)  # type: ignore[assignment]
-    mask = tensors.mask
+    mask, scale = tensors.mask, _scale(tensors)
     if mask is None:
         return softmax
     if mask.is_floating_point():
-        return lambda x: softmax(x * SCALE + mask)
+        return lambda x: softmax(x * scale + mask)
     hidden = ~mask
-    return lambda x: softmax((x * SCALE).masked_fill(hidden, -math.inf))
+    return lambda x: softmax((x * scale).masked_fill(hidden, -math.inf))
 
 
 def _over_dims(
@@ -249,6 +254,10 @@ def _module(namespace: Any, problem: Problem, tensors: Tensors, options: dict[st
     mask = options.pop("mask", None)
     module = module_class(problem.dim, **options)
     return module if mask is None else _bind(module, mask=mask)
+
+
+def _scale(tensors: Tensors) -> float | Tensor:
+    return SCALE if tensors.scale is None else tensors.scale
 
 
 def _loss_options(problem: Problem, tensors: Tensors) -> dict[str, Any]:

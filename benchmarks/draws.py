@@ -86,11 +86,9 @@ def sweep(random: Random) -> Problem:
     problem = feature(random, elements)
 
     # A compiled case spends many seconds in the compiler, so there are few.
-    interfaces = {"function": 12, "module": 6, "compiled": 1}
-    if problem.op != "softmax_output":
-        interfaces["torch.ops"] = 6
-        if not problem.preserve_format:
-            interfaces |= {"override": 6, "backend": 1}
+    interfaces = {"function": 12, "module": 6, "torch.ops": 6, "compiled": 1}
+    if problem.op != "softmax_output" and not problem.preserve_format:
+        interfaces |= {"override": 6, "backend": 1}
     interface = random.choices(list(interfaces), list(interfaces.values()))[0]
     problem = replace(
         problem,
@@ -106,6 +104,8 @@ def sweep(random: Random) -> Problem:
     if problem.op == "cross_entropy":
         targets = ["classes", "half ignored", "weighted", "smoothed", "probabilities"]
         problem = replace(problem, target=random.choice(targets))
+    if problem.masking or problem.target == "probabilities":
+        problem = replace(problem, learned=random.random() < 0.15)
     if problem.layout == "contiguous" and random.random() < 0.3:
         layout = random.choice(["transposed", "sliced", "strided", "expanded"])
         problem = replace(problem, layout=layout)

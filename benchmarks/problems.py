@@ -8,6 +8,7 @@ from torch import Tensor
 
 # Random numbers repeat after this many (a prime), since drawing a gigabyte takes seconds.
 RANDOM_PERIOD = 1_000_003
+SCALE = 0.125  # of attention with heads of 64
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Problem:
     preserve_format: bool = False
     masking: str | None = None  # with a scale: padding mask, full mask, boolean mask, causal
     target: str = "classes"  # half ignored, weighted, smoothed, probabilities
+    learned: bool = False  # the scale is a tensor, and it or the probabilities get a gradient too
     interface: str = "function"  # module, torch.ops, compiled, backend, override
     requires_grad: bool = False
     backward: bool = False  # time forward plus backward
@@ -81,6 +83,7 @@ class Problem:
 class Tensors:
     input: Tensor
     grad: Tensor | None = None
+    scale: Tensor | None = None  # unless it is the number SCALE
     mask: Tensor | None = None  # for "causal", the triangle that stock torch needs
     target: Tensor | None = None
     weight: Tensor | None = None
@@ -95,6 +98,10 @@ def make_tensors(problem: Problem, device: torch.device) -> Tensors:
             tensors.mask = _mask(problem)
         if problem.op in ("cross_entropy", "softmax_output"):
             tensors.target = _target(problem)
+        if problem.learned and tensors.target is not None:
+            tensors.target.requires_grad_(problem.backward)
+        elif problem.learned:
+            tensors.scale = torch.tensor(SCALE, requires_grad=problem.backward)
         if problem.target == "weighted":
             tensors.weight = torch.rand(problem.shape[1], dtype=problem.output_dtype) + 0.5
         if problem.backward and problem.op != "cross_entropy":

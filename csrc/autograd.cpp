@@ -117,12 +117,24 @@ struct LossRule {
   static std::string name(const IValue*) { return "CrossEntropyExtBackward"; }
 
   static variable_list backward(const Tensor& grad, const std::array<Tensor, kTensors>& tensors,
-                                const IValue* settings, int64_t) {
-    if (!grad.defined()) return variable_list(1);
-    return {ops::loss_backward().call(
-        grad, tensors[kInput], tensors[kTarget], if_defined(tensors[kWeight]), tensors[kStats],
-        tensors[kDivisor], settings[kIgnoreIndex].toInt(), settings[kReduction].toInt(),
-        settings[kSmoothing].toDouble(), 0, {})};
+                                const IValue* settings, int64_t wanted) {
+    variable_list gradients(2);
+    if (!grad.defined()) return gradients;
+    const auto& [input, target, given_weight, stats, divisor] = tensors;
+    const optional<Tensor> weight = if_defined(given_weight);
+    const int64_t ignore_index = settings[kIgnoreIndex].toInt(),
+                  reduction = settings[kReduction].toInt();
+    const double smoothing = settings[kSmoothing].toDouble();
+    if (wanted & 1) {
+      gradients[0] = ops::loss_backward().call(grad, input, target, weight, stats, divisor,
+                                               ignore_index, reduction, smoothing, 0, {});
+    }
+    if (wanted & 2) {
+      const Loss loss = check_loss(input, target, weight, ignore_index, reduction, smoothing,
+                                   stats.scalar_type(), 0, {});
+      gradients[1] = formulas::target_gradient(formulas::row_gradient(grad, divisor, loss), loss);
+    }
+    return gradients;
   }
 };
 
@@ -147,8 +159,8 @@ LossResults loss_forward(DispatchKeySet keys, const Tensor& input, const Tensor&
                          const optional<Tensor>& weight, int64_t ignore_index, int64_t reduction,
                          double label_smoothing, ScalarType dtype, SymInt first_class,
                          optional<SymInt> classes) {
-  const bool reverse = compute_requires_grad(input);
-  if (has_tangent(input) || is_differentiated(target, weight) || (reverse && classes)) {
+  const bool reverse = compute_requires_grad(input, target);
+  if (has_tangent(input, target) || is_differentiated(weight) || (reverse && classes)) {
     return loss_forward_formula(input, target, weight, ignore_index, reduction, label_smoothing,
                                 dtype, first_class, classes);
   }
@@ -157,7 +169,7 @@ LossResults loss_forward(DispatchKeySet keys, const Tensor& input, const Tensor&
                      label_smoothing, dtype, first_class, classes);
   if (reverse) {
     const auto& [loss, stats, divisor] = results;
-    auto* node = BackwardNode<LossRule>::attach(loss, collect_next_edges(input),
+    auto* node = BackwardNode<LossRule>::attach(loss, collect_next_edges(input, target),
                                                 {ignore_index, reduction, label_smoothing});
     node->save(LossRule::kInput, input);
     node->save(LossRule::kTarget, target);

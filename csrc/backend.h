@@ -36,7 +36,11 @@ class Backend {
   // The same for a loss's logits.
   virtual bool can_read_logits(const Lines& lines, const Tensor& input) const = 0;
 
-  // Masked calls reduce the last dim alone, and have `inner` of 1.
+  // Whether a call with a mask may reduce any one dim. Otherwise, and for a causal call, that is
+  // the
+  // last dim, with `inner` of 1.
+  virtual bool masks_any_dim() const = 0;
+
   virtual void softmax(const Lines& lines, const Tensor& output, const Tensor& input,
                        const Options& options) const = 0;
   virtual void softmax_backward(const Lines& lines, const Tensor& result, const Tensor& grad,

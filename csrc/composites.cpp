@@ -9,11 +9,28 @@
 namespace softmax_ext {
 namespace {
 
-// An infinite logit has no probability to gain or lose, and must not give the scale 0 * inf.
-Tensor scale_logits(const Tensor& logits, const Tensor& scale) {
-  if (!scale.requires_grad() && !scale._fw_grad(/*level=*/0).defined()) return logits * scale;
-  const Tensor infinite = logits.isinf();
-  return at::where(infinite, logits * scale.detach(), at::where(infinite, 0, logits) * scale);
+// Inside a torch.func transform, a tensor does not show what an outer one wants of it.
+bool may_be_differentiated(const Tensor& tensor) {
+  return (tensor.requires_grad() && at::GradMode::is_enabled()) ||
+         tensor._fw_grad(/*level=*/0).defined() ||
+         tensor.key_set().has_any(c10::functorch_transforms_ks);
+}
+
+// logits * scale, where neither a hidden entry nor an infinite one gives the scale a NaN.
+Tensor scale_logits(const Tensor& logits, const Tensor& scale, const Options& options,
+                    bool preserve) {
+  const bool is_learned = may_be_differentiated(scale);
+  if (!is_learned && !options.is_masked()) return logits * scale;
+  if (formulas::can_peek(logits)) {
+    if (Tensor product = logits * scale; formulas::is_known_finite(product)) return product;
+  }
+  Tensor visible = formulas::hide(logits, options, 0);
+  // A product takes the layout of its first factor, where hide() takes the mask's.
+  if (preserve && !visible.is_same(logits)) visible = at::ones_like(logits) * visible;
+  if (!is_learned) return visible * scale;
+  // An infinite logit has no probability to gain or lose.
+  const Tensor infinite = visible.isinf();
+  return at::where(infinite, visible * scale.detach(), at::where(infinite, 0, visible) * scale);
 }
 
 template <bool Log>
@@ -28,14 +45,19 @@ Tensor softmax_with_tensor_scale(const Tensor& input, IntArrayRef dim, optional<
   const Options options =
       check_softmax(Log, input, dim, dtype, {}, mask, is_causal, safe, memory_format);
   check_tensor_scale(Log, input, *scale);
-  const Tensor wide = readable_as(input, options.dtype).to(compute_type(options.dtype));
-  // Zeros in hidden entries keep their NaN out of the scale's gradient.
-  Tensor visible = formulas::hide(wide, options, 0);
-  // A product takes the layout of its first factor, where hide() takes the mask's.
-  if (memory_format == MemoryFormat::Preserve && !visible.is_same(wide)) {
-    visible = at::ones_like(wide) * visible;
+  const Tensor logits = readable_as(input, options.dtype);
+  const ScalarType compute = compute_type(options.dtype);
+  if (formulas::can_peek(*scale) && scale->numel() == 1 && !may_be_differentiated(*scale)) {
+    // As below, a gradient comes from the output before it is rounded.
+    const bool is_saved =
+        may_be_differentiated(input) || (given(mask) && may_be_differentiated(*mask));
+    return softmax
+        .call(logits, dim, is_saved ? compute : options.dtype, scale->item(), mask, is_causal, safe,
+              memory_format)
+        .to(options.dtype);
   }
-  const Tensor scaled = scale_logits(visible, scale->to(wide.scalar_type()));
+  const Tensor scaled = scale_logits(logits.to(compute), scale->to(compute), options,
+                                     memory_format == MemoryFormat::Preserve);
   return softmax.call(scaled, dim, {}, {}, mask, is_causal, safe, memory_format).to(options.dtype);
 }
 

@@ -105,6 +105,8 @@ class CpuBackend final : public Backend {
     return can_read(lines, input);
   }
 
+  bool masks_any_dim() const override { return true; }
+
   void softmax(const Lines& lines, const Tensor& output, const Tensor& input,
                const Options& options) const override {
     cpu::Softmax call{

@@ -1,11 +1,13 @@
 #include "formulas.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 
+#include <cmath>
 #include <limits>
 #include <numbers>
 #include <numeric>
@@ -44,6 +46,12 @@ Tensor stock_softmax(const Tensor& logits, const at::DimVector& dims, bool log) 
       .movedim(last, dims);
 }
 
+// A vector, so that it broadcasts along a loss's classes.
+Tensor along_classes(Tensor values, const Loss& loss) {
+  while (values.dim() < loss.input.dim() - loss.class_dim()) values = values.unsqueeze(-1);
+  return values;
+}
+
 // A loss's targets as a mass on each class: a row's loss is -sum(mass * log_softmax(logits)).
 struct Targets {
   Tensor mass;
@@ -57,10 +65,6 @@ struct Targets {
         loss.classes == loss.input.sym_size(dim),
         "cross_entropy: part of the classes has only the fused first derivative");
     const auto options = loss.input.options().dtype(compute_type(loss.dtype));
-    const auto along_classes = [&](Tensor values) {
-      while (values.dim() < loss.input.dim() - dim) values = values.unsqueeze(-1);
-      return values;
-    };
     const Tensor weight =
         loss.weight ? loss.weight->to(options) : at::ones_symint({loss.classes}, options);
     Tensor probabilities = loss.target;
@@ -74,11 +78,11 @@ struct Targets {
                 counted;
       kept = counted.unsqueeze(dim);
       probabilities =
-          target.unsqueeze(dim) == along_classes(at::arange(loss.classes, target.options()));
+          target.unsqueeze(dim) == along_classes(at::arange(loss.classes, target.options()), loss);
     }
     const Tensor smoothed = probabilities.to(options) * (1 - loss.smoothing) +
                             at::ones({}, options) * loss.smoothing / loss.classes;
-    mass = at::where(kept, smoothed * along_classes(weight), 0);
+    mass = at::where(kept, smoothed * along_classes(weight, loss), 0);
     logits = at::where(kept, loss.input, 0);
   }
 };
@@ -88,7 +92,18 @@ Tensor log_probabilities(const Tensor& logits, const Loss& loss) {
                                    false, {}, {});
 }
 
+// No mass adds nothing, even at a logit of -inf.
+Tensor where_counted(const Tensor& log_p, const Tensor& mass) {
+  return at::where((mass == 0) & (log_p == -kInfinity), 0, log_p);
+}
+
 }  // namespace
+
+bool can_peek(const Tensor& tensor) { return tensor.is_cpu() && !at::isTensorSubclassLike(tensor); }
+
+bool is_known_finite(const Tensor& tensor) {
+  return can_peek(tensor) && std::isfinite(tensor.detach().sum().item<double>());
+}
 
 Tensor hide(const Tensor& values, const Options& options, double fill) {
   Tensor result = is_boolean(options.mask) ? at::where(*options.mask, values, fill) : values;
@@ -162,9 +177,7 @@ LossResults loss_forward(const Loss& loss) {
   const int64_t dim = loss.class_dim();
   const Targets targets(loss);
   const Tensor log_p = log_probabilities(targets.logits, loss);
-  // No mass adds nothing, even at a logit of -inf.
-  const Tensor terms =
-      targets.mass * at::where((targets.mass == 0) & (log_p == -kInfinity), 0, -log_p);
+  const Tensor terms = targets.mass * -where_counted(log_p, targets.mass);
   const auto [result, divisor] = reduce_losses(terms.sum(dim), targets.weights, loss);
   // amax refuses an empty dim, where the statistics mean nothing anyway.
   const auto top = [&](const Tensor& values) {
@@ -188,6 +201,15 @@ Tensor loss_backward(const Tensor& grad, const Loss& loss) {
       at::where(log_p > -std::numbers::ln2, total * log_p.expm1() + (total - targets.mass),
                 total * log_p.exp() - targets.mass);
   return (g * slope).to(loss.input.scalar_type());
+}
+
+Tensor target_gradient(const Tensor& rows, const Loss& loss) {
+  Tensor log_p = log_probabilities(loss.input, loss);
+  if (!is_known_finite(log_p)) log_p = where_counted(log_p, Targets(loss).mass);
+  Tensor factor = (rows.dim() > 0 ? rows.unsqueeze(loss.class_dim()) : rows) * (loss.smoothing - 1);
+  if (loss.weight) factor = factor * along_classes(*loss.weight, loss).to(log_p.scalar_type());
+  return can_peek(factor) && can_peek(log_p) && !at::GradMode::is_enabled() ? log_p.mul_(factor)
+                                                                            : log_p * factor;
 }
 
 }  // namespace softmax_ext::formulas

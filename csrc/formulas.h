@@ -6,6 +6,12 @@
 
 namespace softmax_ext::formulas {
 
+// Whether values can be read now: not under a tracer or a transform, nor after waiting for a
+// device.
+bool can_peek(const Tensor& tensor);
+// False if there may be an infinity or a NaN, which call for slower formulas.
+bool is_known_finite(const Tensor& tensor);
+
 // `values`, with `fill` wherever a boolean mask or causality hides an entry.
 Tensor hide(const Tensor& values, const Options& options, double fill);
 
@@ -20,6 +26,8 @@ Tensor softmax_tangent(const Tensor& output, const Tensor& input_tangent,
 
 LossResults loss_forward(const Loss& loss);
 Tensor loss_backward(const Tensor& grad, const Loss& loss);
+// The gradient of a target of probabilities, from that of each row.
+Tensor target_gradient(const Tensor& rows, const Loss& loss);
 
 // The loss and its divisor, from each row's loss and weight.
 std::pair<Tensor, Tensor> reduce_losses(const Tensor& losses, const Tensor& weights,

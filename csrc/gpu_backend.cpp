@@ -84,6 +84,8 @@ class GpuBackend final : public Backend {
     return lines.is_dense(input) && lines.are_in_order();
   }
 
+  bool masks_any_dim() const override { return false; }
+
   void softmax(const Lines& lines, const Tensor& output, const Tensor& input,
                const Options& options) const override {
     launch_softmax("softmax", lines, options, output, input);

@@ -131,6 +131,15 @@ PyObject* enter(PyObject*, PyObject* const* objects, Py_ssize_t count) {
   END_HANDLE_TH_ERRORS
 }
 
+// The same for whichever overload takes the scale.
+template <bool Log>
+PyObject* enter_softmax(PyObject* self, PyObject* const* objects, Py_ssize_t count) {
+  constexpr int kScale = 3;
+  const bool is_tensor = count > kScale && THPVariable_CheckExact(objects[kScale]);
+  return is_tensor ? enter<ops::softmax<Log, Tensor>>(self, objects, count)
+                   : enter<ops::softmax<Log>>(self, objects, count);
+}
+
 // call_op(entry, general, names, defaults, how many may be positional, *args, **kwargs) completes
 // the arguments for the entry. What that declines goes to `general` as it came.
 PyObject* call_op(PyObject*, PyObject* const* objects, Py_ssize_t count, PyObject* keywords) {
@@ -159,8 +168,12 @@ PyMethodDef entry(const char* name, auto* function, int flags = METH_FASTCALL) {
           nullptr};
 }
 
-PyMethodDef entries[] = {entry("softmax", &enter<ops::softmax<false>>),
-                         entry("log_softmax", &enter<ops::softmax<true>>),
+PyMethodDef entries[] = {entry("softmax", &enter_softmax<false>),
+                         entry("softmax.default", &enter<ops::softmax<false>>),
+                         entry("softmax.tensor_scale", &enter<ops::softmax<false, Tensor>>),
+                         entry("log_softmax", &enter_softmax<true>),
+                         entry("log_softmax.default", &enter<ops::softmax<true>>),
+                         entry("log_softmax.tensor_scale", &enter<ops::softmax<true, Tensor>>),
                          entry("cross_entropy", &enter<ops::cross_entropy>),
                          entry("softmax_output", &enter<ops::softmax_output>),
                          entry("_softmax_backward", &enter<ops::softmax_backward>),

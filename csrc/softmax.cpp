@@ -5,6 +5,8 @@
 #include <ATen/ops/empty_like.h>
 #include <torch/library.h>
 
+#include <bit>
+
 #include "backend.h"
 #include "formulas.h"
 
@@ -21,11 +23,13 @@ void route(const Tensor& result, DimSet dims, const Launch& launch) {
   moved_to(result, moved);
 }
 
-// Kernels fuse masks along the last dim, where it is innermost.
+// Every back end fuses masks along the last dim, where it is innermost. Only a mask can go further.
 bool can_fuse(const Tensor& result, const Options& options) {
-  return !options.is_masked() ||
-         (options.dims == DimSet{1} << std::max<int64_t>(result.dim() - 1, 0) &&
-          Lines(result, options.dims).inner == 1);
+  if (!options.is_masked()) return true;
+  if (!options.is_causal && backend_for(result).masks_any_dim())
+    return std::has_single_bit(options.dims);
+  return options.dims == DimSet{1} << std::max<int64_t>(result.dim() - 1, 0) &&
+         Lines(result, options.dims).inner == 1;
 }
 
 Options without_masks(Options options) {

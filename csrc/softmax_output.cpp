@@ -2,13 +2,13 @@
 
 #include <ATen/Dispatch.h>
 #include <ATen/TensorOperators.h>
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/_assert_async.h>
-#include <c10/util/accumulate.h>
 #include <torch/library.h>
 
 #include <cmath>
 #include <numeric>
+
+#include "formulas.h"
 
 namespace softmax_ext {
 namespace {
@@ -82,8 +82,7 @@ Tensor softmax_output(const Tensor& data, const Tensor& label, double grad_scale
 
 void check_range(const Tensor& label, const SymInt& classes, optional<int64_t> ignored) {
   constexpr auto kMessage = "softmax_output: a label is out of bounds for the classes of data";
-  if (!label.is_cpu() || at::isTensorSubclassLike(label)) {
-    // Reading the answer would wait for the device.
+  if (!formulas::can_peek(label)) {
     const Tensor index = label.to(at::kLong), inside = (index >= 0) & (index < classes);
     const Tensor allowed = ignored ? inside | (index == *ignored) : inside;
     return at::_assert_async((allowed & ~label.isnan()).all(), kMessage);

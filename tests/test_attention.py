@@ -288,3 +288,20 @@ def test_logits_of_minus_infinity_add_nothing_to_the_gradient_of_a_scale(device)
     (with_them,) = torch.autograd.grad(ext.softmax(logits, scale=scale)[0], scale)
     (without,) = torch.autograd.grad((logits[:2].double() * scale).softmax(0)[0], scale)
     torch.testing.assert_close(with_them, without)
+
+
+def test_they_add_nothing_under_vmap_either():
+    scales = torch.tensor([2.0, 0.5], requires_grad=True)
+    logits = torch.tensor([1, 2, -torch.inf])
+    first = torch.vmap(lambda scale: ext.softmax(logits, scale=scale)[0])(scales)
+    without = (logits[:2].double() * scales[:, None]).softmax(1)[:, 0]
+    torch.testing.assert_close(*(torch.autograd.grad(p.sum(), scales) for p in (first, without)))
+
+
+@each_dtype
+def test_a_scale_of_one_element_means_the_same_learned_or_not(function, dtype):
+    input, scale = torch.randn(3, 40, dtype=dtype) * 8, torch.tensor([0.3], dtype=torch.float64)
+    for each in (scale, scale.clone().requires_grad_()):
+        verify_softmax(function, input, scale=each, is_causal=True)
+        with torch.no_grad():
+            assert function(input, scale=each).dtype == dtype

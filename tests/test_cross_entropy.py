@@ -1,5 +1,6 @@
 """The loss takes what `F.cross_entropy` takes, and is accurate."""
 
+from functools import partial
 from itertools import product
 
 import pytest
@@ -288,3 +289,24 @@ def test_the_gradient_at_a_nearly_certain_target_keeps_its_digits(device, shape,
     others = logits.double().softmax(1).scatter(1, target.unsqueeze(1), 0)
     expected = others.scatter(1, target.unsqueeze(1), -others.sum(1, keepdim=True))
     torch.testing.assert_close(gradient.double(), expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.parametrize("shape", [(5,), (3, 5), (2, 5, 4)], ids=str)
+@pytest.mark.parametrize("learns_input", [True, False])
+def test_probabilities_get_their_gradient(device, shape, reduction, learns_input):
+    input, target = torch.rand(2, *shape, dtype=torch.float64, device=device)
+    weight = torch.rand(5, dtype=torch.float64, device=device)
+    input = input.clone().requires_grad_(learns_input)
+    options = {"weight": weight, "reduction": reduction, "label_smoothing": 0.2}
+    losses = ext.cross_entropy, torch.nn.functional.cross_entropy
+    torch.testing.assert_close(
+        *(value_and_gradient(partial(f, input, **options), target) for f in losses)
+    )
+
+
+def test_a_probability_at_a_logit_of_minus_infinity_has_a_gradient_only_if_it_counts(device):
+    input = torch.tensor([[0, -torch.inf], [0, -torch.inf]], device=device)
+    target = torch.tensor([[1, 0], [0.5, 0.5]], device=device, requires_grad=True)
+    ext.cross_entropy(input, target, reduction="sum").backward()
+    assert target.grad.tolist() == [[0, 0], [0, torch.inf]]

@@ -138,3 +138,15 @@ def test_streamed_rows_have_the_bits_of_others(set_threads, threads, dtype, leng
     for call, other in [(call, grad) for call in calls] + [(losses_and_gradient, target)]:
         parts = [call(*part) for part in zip(input.chunk(3), other.chunk(3), strict=True)]
         assert_identical(call(input, other), [torch.cat(each) for each in zip(*parts, strict=True)])
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_long_row_has_a_gradient_if_any_of_its_segments_is_alive(dtype, threads, set_threads):
+    set_threads(threads)
+    input, mask = torch.randn(3, 100_000, dtype=dtype), torch.zeros(3, 100_000, dtype=dtype)
+    mask[0], mask[1, :-50], mask[2, 50:] = -torch.inf, -torch.inf, -torch.inf
+    grad = torch.randn_like(input)
+    grad[0, 70_000] = torch.nan
+    _, gradient = verify_softmax(ext.softmax, input, scale=0.5, mask=mask, grad=grad)
+    assert not gradient[0].any()

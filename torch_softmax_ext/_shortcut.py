@@ -5,29 +5,37 @@ call would cost more than one to ``torch.ops.aten.softmax``. Compiled graphs cal
 """
 
 import sys
+from collections.abc import Callable
 from functools import partial, wraps
+from typing import Any
 
 import torch
 
 from . import _C
 
 
-def _install(name: str) -> None:
-    packet = getattr(torch.ops.softmax_ext, name)
-    arguments = packet.default._schema.arguments
+def _install(op: Any, schema: torch.FunctionSchema, entry: Callable[..., Any]) -> None:
     # Keywords are matched by identity, and the entries decline an argument that is missing.
-    names = tuple(sys.intern(each.name) for each in arguments)
+    names = tuple(sys.intern(each.name) for each in schema.arguments)
     defaults = tuple(
-        each.default_value if each.has_default_value() else NotImplemented for each in arguments
+        each.default_value if each.has_default_value() else NotImplemented
+        for each in schema.arguments
     )
-    positional = sum(not each.kwarg_only for each in arguments)
-    for op in (packet, packet.default):
-        call = partial(_C.call_op, getattr(_C, name), op._op, names, defaults, positional)
-        op._op = wraps(op._op)(call)
+    positional = sum(not each.kwarg_only for each in schema.arguments)
+    op._op = wraps(op._op)(partial(_C.call_op, entry, op._op, names, defaults, positional))
 
 
-for _name in ("softmax", "log_softmax", "cross_entropy", "softmax_output"):
-    _install(_name)
-for _name in ("softmax_backward", "cross_entropy_forward", "cross_entropy_backward"):
-    _install(f"_{_name}")
-_install("_labelled_softmax")
+_PUBLIC = "softmax", "log_softmax", "cross_entropy", "softmax_output"
+_PRIVATE = (
+    "_softmax_backward",
+    "_cross_entropy_forward",
+    "_cross_entropy_backward",
+    "_labelled_softmax",
+)
+for _name in (*_PUBLIC, *_PRIVATE):
+    _packet, _entry = getattr(torch.ops.softmax_ext, _name), getattr(_C, _name)
+    _install(_packet, _packet.default._schema, _entry)
+    # Where there are two overloads, each has an entry of its own as well.
+    for _overload in _packet.overloads():
+        _op = getattr(_packet, _overload)
+        _install(_op, _op._schema, getattr(_C, f"{_name}.{_overload}", _entry))

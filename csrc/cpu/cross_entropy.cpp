@@ -21,14 +21,15 @@ struct LossStatistics {
     sum_all_but_peak(tile, logits, stats[kPeak], stats[kSum], tile.lookahead(input));
     if (!targets.are_spread()) return;
     const auto spread = targets.spread(tile, scratch);
-    tile.sum(stats[kMass], spread);
-    tile.sum(stats[kGaps], [=, peaks = +stats[kPeak]](Strand strand) SOFTMAX_EXT_INLINE {
+    const auto terms = [=, peaks = +stats[kPeak]](Strand strand) SOFTMAX_EXT_INLINE {
       return [x = logits(strand), peak = statistic_of<Tile::kRows>(peaks, strand),
               spread = spread(strand)](int64_t at) SOFTMAX_EXT_INLINE {
         const Vec<C> mass = spread(at);
-        return (mass * (peak - x(at))) & (mass != Vec<C>(0));
+        return Pair<Vec<C>>{mass, (mass * (peak - x(at))) & (mass != Vec<C>(0))};
       };
-    });
+    };
+    tile.sweep().fold(Pair<C*>{stats[kMass], stats[kGaps]}, Pair<Vec<C>>{0, 0}, Add(), terms,
+                      kDiscard, targets.next_probabilities(tile));
   }
 
   void merge(const Partials<C>& partials) const {

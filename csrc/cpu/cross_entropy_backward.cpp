@@ -92,7 +92,7 @@ class Gradient {
 
   void write_chunk(const Tile& chunk, Scratch<C>& scratch) const {
     const auto logits = chunk.read(call_.loss.input, scratch[kLogits]);
-    const auto write_with = [&](const auto& amend) {
+    const auto write_with = [&](const auto& amend, const auto&... ahead) {
       chunk.write(call_.result, scratch[kLogits],
                   [logits, amend, this](Strand strand) SOFTMAX_EXT_INLINE {
         return [x = logits(strand), peak = statistic_of<Tile::kRows>(peak_, strand),
@@ -102,7 +102,7 @@ class Gradient {
                 amend = amend(strand)](int64_t at) SOFTMAX_EXT_INLINE {
           return amend(at, x(at), exp_nonpositive(x(at) - peak) * factor) & live;
         };
-      }, chunk.lookahead(call_.loss.input), chunk.lookahead(call_.result));
+      }, chunk.lookahead(call_.loss.input), chunk.lookahead(call_.result), ahead...);
     };
     if constexpr (!Tile::kRows) {
       if (selects_points()) {
@@ -118,12 +118,14 @@ class Gradient {
     if (!targets_.are_spread()) {
       return write_with([](Strand) { return [](int64_t, Vec<C>, Vec<C> share) { return share; }; });
     }
-    write_with([spread = staged_ ? *staged_ : targets_.spread(chunk, scratch), this](Strand strand)
-                   SOFTMAX_EXT_INLINE {
+    write_with(
+        [spread = staged_ ? *staged_ : targets_.spread(chunk, scratch), this](Strand strand)
+            SOFTMAX_EXT_INLINE {
       return [spread = spread(strand), grad = statistic_of<Tile::kRows>(grad_, strand)](
                  int64_t at, Vec<C>, Vec<C> share)
                  SOFTMAX_EXT_INLINE { return share - grad * spread(at); };
-    });
+    },
+        targets_.next_probabilities(chunk));
   }
 
   void write_points(Scratch<C>& scratch) const {

@@ -17,8 +17,7 @@ bool suits_pipeline(const Shape& shape, int64_t banded_bytes = kMaxBandBytes) {
 // Attention's rows, with a scale or a float mask and nothing hidden, have stages of their own.
 template <class C>
 bool suits_biased_pipeline(const Shape& shape, const Masking& masking) {
-  return !masking.is_plain() && !masking.hides() && suits_pipeline<C>(shape, kUnpipelinedBytes) &&
-         shape.length * sizeof(C) <= kChunkBytes;
+  return !masking.is_plain() && !masking.hides() && suits_pipeline<C>(shape, kUnpipelinedBytes);
 }
 
 template <class C>

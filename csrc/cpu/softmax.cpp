@@ -303,7 +303,8 @@ void normalise_biased_rows(const Softmax& call) {
 template <class C>
 void run_in(const Softmax& call) {
   if constexpr (!kIsEmulated) {
-    if (!call.log && suits_biased_pipeline<C>(call.shape, call.masking)) {
+    if (!call.log && suits_biased_pipeline<C>(call.shape, call.masking) &&
+        call.shape.length * sizeof(C) <= kChunkBytes) {
       return normalise_biased_rows<C>(call);
     }
   }

@@ -122,7 +122,6 @@ struct ScaledGradientStages : GradientStages<Rows, false> {
   }
 };
 
-// Such rows are one segment each, so there is nothing to merge.
 template <class C>
 void differentiate_scaled_rows(const SoftmaxBackward& call) {
   const C scale = call.masking.scale, dead = call.masking.safe ? 0 : NAN;
@@ -130,8 +129,11 @@ void differentiate_scaled_rows(const SoftmaxBackward& call) {
     run_any(pipeline, ScaledGradientStages<Rows>{{{}, grad, output}, scale, dead}, grad.lookahead(),
             output.lookahead());
   };
-  each_pipeline<C>(call.shape, call.result, /*merge=*/nullptr, /*keeps_terms=*/false, run,
-                   call.grad, call.output);
+  const Merge<C> merge = [](const Partials<C>& partials) {
+    partials.share_sum(kSum), partials.share_sum(kLive);
+  };
+  each_pipeline<C>(call.shape, call.result, merge, /*keeps_terms=*/false, run, call.grad,
+                   call.output);
 }
 
 template <class C>

@@ -145,6 +145,11 @@ class Targets {
     };
   }
 
+  template <class Tile>
+  Lookahead<C> next_probabilities(const Tile& tile) const {
+    return are_classes() ? tile.no_lookahead() : tile.lookahead(loss_.target);
+  }
+
   // body(part, ignored) for parts of the tile. An ignored part has only ignored lines. Rows are
   // parted exactly; in columns an ignored line shares its vectors, and costs nothing of its own.
   // Nor are short transposed rows parted, which are staged together.

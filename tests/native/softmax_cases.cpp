@@ -11,8 +11,9 @@ class Masks {
     masking.scale = random.pick<double>({1, 1, 1, 1, 0.125, -0.7, 3.3, 0});
     masking.safe = random.one_in(3);
     const Shape& shape = geometry.shape;
-    // The routes fuse masks only along an innermost dim.
-    if (shape.inner == 1 && random.one_in(2)) draw_mask(geometry, may_add, random);
+
+    if (random.one_in(2)) draw_mask(geometry, may_add, random);
+    // The routes fuse causality only along an innermost dim.
     if (shape.inner == 1 && random.one_in(3)) {
       Dims strides(shape.sizes.size());
       if (!random.one_in(8)) strides[random.below(strides.size())] = 1;
