@@ -3,6 +3,8 @@
 
 #include <ATen/core/Reduction.h>
 
+#include <numeric>
+
 #include "ops.h"
 
 namespace softmax_ext {
@@ -22,6 +24,10 @@ bool widens(ScalarType from, ScalarType to);
 // The tensor itself, or a cast where `dtype=` cannot be fused.
 inline Tensor readable_as(const Tensor& tensor, ScalarType dtype) {
   return widens(tensor.scalar_type(), dtype) ? tensor : tensor.to(dtype);
+}
+
+inline SymInt product(c10::SymIntArrayRef sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), SymInt(1), std::multiplies());
 }
 
 // A set of dims, one bit each.

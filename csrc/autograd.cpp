@@ -1,11 +1,11 @@
-// Derivatives. First derivatives in reverse mode run fused. Everything else is a formula in ATen
-// ops, which autograd then differentiates to any order.
+// Derivatives. The logits' first derivative in reverse mode runs fused. Everything else is a
+// formula in ATen ops, which autograd then differentiates to any order.
 #include <ATen/TensorOperators.h>
 #include <torch/library.h>
 
 #include "formulas.h"
+#include "label_rule.h"
 #include "node.h"
-#include "softmax_output.h"
 
 namespace softmax_ext {
 namespace {
@@ -63,6 +63,32 @@ struct SoftmaxRule {
   }
 };
 
+void set_tangent(const Tensor& output, const Tensor& input, const Options& options) {
+  const Tensor mask_tangent = options.mask ? options.mask->_fw_grad(/*level=*/0) : Tensor();
+  output._set_fw_grad(
+      formulas::softmax_tangent(output, input._fw_grad(/*level=*/0), mask_tangent, options),
+      /*level=*/0, /*is_inplace_op=*/false);
+}
+
+// Gives `output` the derivatives of a softmax of `input`.
+void record_softmax(const Tensor& output, const Tensor& input, const Options& options) {
+  BackwardNode<SoftmaxRule>* node = nullptr;
+  if (compute_requires_grad(input, options.mask)) {
+    // After a narrowing cast, the gradient is rounded too. The engine then widens it.
+    const ScalarType input_dtype =
+        widens(input.scalar_type(), options.dtype) ? input.scalar_type() : options.dtype;
+    node = BackwardNode<SoftmaxRule>::attach(
+        output, collect_next_edges(input, options.mask),
+        {static_cast<int64_t>(options.dims), input_dtype, options.log, options.scale,
+         options.is_causal, options.safe});
+  }
+  if (has_tangent(input, options.mask)) set_tangent(output, input, options);
+  if (node) {
+    node->save(SoftmaxRule::kOutput, output, /*is_output=*/true);
+    if (is_boolean(options.mask)) node->save(SoftmaxRule::kMask, options.mask);
+  }
+}
+
 template <bool Log>
 Tensor softmax(DispatchKeySet keys, const Tensor& input, IntArrayRef dim,
                optional<ScalarType> dtype, const optional<Scalar>& scale,
@@ -70,29 +96,10 @@ Tensor softmax(DispatchKeySet keys, const Tensor& input, IntArrayRef dim,
                optional<MemoryFormat> memory_format) {
   Tensor output = below_autograd(ops::softmax<Log>(), keys, input, dim, dtype, scale, mask,
                                  is_causal, safe, memory_format);
-  const bool reverse = compute_requires_grad(input, mask), forward = has_tangent(input, mask);
-  if (!reverse && !forward) return output;
-
-  const Options options =
-      check_softmax(Log, input, dim, dtype, scale, mask, is_causal, safe, memory_format);
-  BackwardNode<SoftmaxRule>* node = nullptr;
-  if (reverse) {
-    // After a narrowing cast, the gradient is rounded too. The engine then widens it.
-    const ScalarType input_dtype =
-        widens(input.scalar_type(), options.dtype) ? input.scalar_type() : options.dtype;
-    node = BackwardNode<SoftmaxRule>::attach(
-        output, collect_next_edges(input, mask),
-        {static_cast<int64_t>(options.dims), input_dtype, Log, scale, is_causal, options.safe});
-  }
-  if (forward) {
-    const Tensor mask_tangent = given(mask) ? mask->_fw_grad(/*level=*/0) : Tensor();
-    output._set_fw_grad(
-        formulas::softmax_tangent(output, input._fw_grad(/*level=*/0), mask_tangent, options),
-        /*level=*/0, /*is_inplace_op=*/false);
-  }
-  if (reverse) {
-    node->save(SoftmaxRule::kOutput, output, /*is_output=*/true);
-    if (is_boolean(mask)) node->save(SoftmaxRule::kMask, mask);
+  if (is_differentiated(input, mask)) {
+    record_softmax(
+        output, input,
+        check_softmax(Log, input, dim, dtype, scale, mask, is_causal, safe, memory_format));
   }
   return output;
 }
@@ -203,6 +210,7 @@ struct SoftmaxOutputRule {
     kNormalization,
     kAlpha,
     kOutGrad,
+    kIsData,
     kSettings
   };
 
@@ -212,12 +220,12 @@ struct SoftmaxOutputRule {
                                 const IValue* settings, int64_t) {
     const bool uses_head = settings[kOutGrad].toBool();
     if (uses_head && !head.defined()) return variable_list(1);
-    const Tensor gradient = softmax_output_gradient(
-        tensors[kSaved], tensors[kLabel],
-        {settings[kDim].toInt(), settings[kBatchDims].toInt(), settings[kGradScale].toDouble(),
-         settings[kIgnoreLabel].toInt(), settings[kUseIgnore].toBool(),
-         settings[kNormalization].toInt(), settings[kAlpha].toDouble(), uses_head});
-    return {uses_head ? gradient * head : gradient};
+    const LabelRule rule{settings[kDim].toInt(),          settings[kBatchDims].toInt(),
+                         settings[kGradScale].toDouble(), settings[kIgnoreLabel].toInt(),
+                         settings[kUseIgnore].toBool(),   settings[kNormalization].toInt(),
+                         settings[kAlpha].toDouble(),     uses_head};
+    return {
+        label_gradient(head, tensors[kSaved], settings[kIsData].toBool(), tensors[kLabel], rule)};
   }
 };
 
@@ -225,20 +233,26 @@ Tensor labelled_softmax(DispatchKeySet keys, const Tensor& data, const Tensor& l
                         int64_t batch_dims, double grad_scale, int64_t ignore_label,
                         bool use_ignore, int64_t normalization, double smooth_alpha,
                         bool out_grad) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!has_tangent(data),
-                              "softmax_output has no forward-mode derivative, since its gradient "
-                              "is not that of its result");
   Tensor output =
       below_autograd(ops::labelled_softmax(), keys, data, label, dim, batch_dims, grad_scale,
                      ignore_label, use_ignore, normalization, smooth_alpha, out_grad);
-  if (!compute_requires_grad(data)) return output;
-  auto* node =
-      BackwardNode<SoftmaxOutputRule>::attach(output, collect_next_edges(data),
-                                              {dim, batch_dims, grad_scale, ignore_label,
-                                               use_ignore, normalization, smooth_alpha, out_grad});
-  const bool is_output = !saves_data(data);
-  node->save(SoftmaxOutputRule::kSaved, is_output ? output : data, is_output);
-  node->save(SoftmaxOutputRule::kLabel, label);
+  if (!is_differentiated(data)) return output;
+  const Options options = check_softmax(false, data, dim, {}, {}, {}, false, {}, {});
+  if (compute_requires_grad(data)) {
+    // A 16-bit output has lost the digits that p - 1 needs. And a second derivative needs a p with
+    // the history of a true softmax, which an alias cannot have in an outer transform.
+    const bool is_data = data.element_size() < 4 || has_tangent(data) ||
+                         data.key_set().has_any(c10::functorch_transforms_ks);
+    const Tensor saved = is_data ? data : output.detach();
+    if (!is_data) record_softmax(saved, data, options);
+    auto* node = BackwardNode<SoftmaxOutputRule>::attach(
+        output, collect_next_edges(data),
+        {dim, batch_dims, grad_scale, ignore_label, use_ignore, normalization, smooth_alpha,
+         out_grad, is_data});
+    node->save(SoftmaxOutputRule::kSaved, saved);
+    node->save(SoftmaxOutputRule::kLabel, label.dim() < data.dim() ? label.to(at::kLong) : label);
+  }
+  if (has_tangent(data)) set_tangent(output, data, options);
   return output;
 }
 

@@ -36,9 +36,8 @@ class Backend {
   // The same for a loss's logits.
   virtual bool can_read_logits(const Lines& lines, const Tensor& input) const = 0;
 
-  // Whether a call with a mask may reduce any one dim. Otherwise, and for a causal call, that is
-  // the
-  // last dim, with `inner` of 1.
+  // Whether a mask may go along any one dim. Otherwise it is the last, with `inner` of 1, as it
+  // always is for causality.
   virtual bool masks_any_dim() const = 0;
 
   virtual void softmax(const Lines& lines, const Tensor& output, const Tensor& input,

@@ -5,6 +5,7 @@
 #include <torch/library.h>
 
 #include "formulas.h"
+#include "peek.h"
 
 namespace softmax_ext {
 namespace {
@@ -21,8 +22,8 @@ Tensor scale_logits(const Tensor& logits, const Tensor& scale, const Options& op
                     bool preserve) {
   const bool is_learned = may_be_differentiated(scale);
   if (!is_learned && !options.is_masked()) return logits * scale;
-  if (formulas::can_peek(logits)) {
-    if (Tensor product = logits * scale; formulas::is_known_finite(product)) return product;
+  if (can_peek(logits)) {
+    if (Tensor product = logits * scale; is_known_finite(product)) return product;
   }
   Tensor visible = formulas::hide(logits, options, 0);
   // A product takes the layout of its first factor, where hide() takes the mask's.
@@ -47,7 +48,7 @@ Tensor softmax_with_tensor_scale(const Tensor& input, IntArrayRef dim, optional<
   check_tensor_scale(Log, input, *scale);
   const Tensor logits = readable_as(input, options.dtype);
   const ScalarType compute = compute_type(options.dtype);
-  if (formulas::can_peek(*scale) && scale->numel() == 1 && !may_be_differentiated(*scale)) {
+  if (can_peek(*scale) && scale->numel() == 1 && !may_be_differentiated(*scale)) {
     // As below, a gradient comes from the output before it is rounded.
     const bool is_saved =
         may_be_differentiated(input) || (given(mask) && may_be_differentiated(*mask));

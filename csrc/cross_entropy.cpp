@@ -62,7 +62,8 @@ Tensor empty_stats(const Loss& loss) {
   const Tensor stats = Means == By::kKernels ? backend_for(input).allocate(
                                                    input, C10_AS_INTARRAYREF_SLOW(sizes), dtype)
                                              : input.new_empty_symint(sizes, dtype);
-  if (input.dim() < 3 || input.is_contiguous()) return stats;
+  if (input.dim() < 3 || input.is_contiguous_or_false() || input.sym_size(1).maybe_as_int() == 0)
+    return stats;
   const Tensor rows = at::empty_like(input.select(1, 0));
   c10::SymDimVector strides(rows.sym_strides().begin(), rows.sym_strides().end());
   strides.insert(strides.begin(), rows.sym_numel());

@@ -1,16 +1,16 @@
 #include "formulas.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 
-#include <cmath>
 #include <limits>
 #include <numbers>
 #include <numeric>
+
+#include "peek.h"
 
 namespace softmax_ext::formulas {
 namespace {
@@ -98,12 +98,6 @@ Tensor where_counted(const Tensor& log_p, const Tensor& mass) {
 }
 
 }  // namespace
-
-bool can_peek(const Tensor& tensor) { return tensor.is_cpu() && !at::isTensorSubclassLike(tensor); }
-
-bool is_known_finite(const Tensor& tensor) {
-  return can_peek(tensor) && std::isfinite(tensor.detach().sum().item<double>());
-}
 
 Tensor hide(const Tensor& values, const Options& options, double fill) {
   Tensor result = is_boolean(options.mask) ? at::where(*options.mask, values, fill) : values;
@@ -208,8 +202,9 @@ Tensor target_gradient(const Tensor& rows, const Loss& loss) {
   if (!is_known_finite(log_p)) log_p = where_counted(log_p, Targets(loss).mass);
   Tensor factor = (rows.dim() > 0 ? rows.unsqueeze(loss.class_dim()) : rows) * (loss.smoothing - 1);
   if (loss.weight) factor = factor * along_classes(*loss.weight, loss).to(log_p.scalar_type());
-  return can_peek(factor) && can_peek(log_p) && !at::GradMode::is_enabled() ? log_p.mul_(factor)
-                                                                            : log_p * factor;
+  const bool is_watched =
+      at::GradMode::is_enabled() || at::areAnyTensorSubclassLike({log_p, factor});
+  return is_watched ? log_p * factor : log_p.mul_(factor);
 }
 
 }  // namespace softmax_ext::formulas

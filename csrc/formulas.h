@@ -1,16 +1,10 @@
-// The ops written in stock ATen ops. These serve higher derivatives, vmap of the loss, devices with
-// no kernel here, and the masks that the kernels do not fuse.
+// The ops written in stock ATen ops. These serve the derivatives and masks that the kernels do not
+// fuse, vmap of the loss, and devices with no kernel here.
 #pragma once
 
 #include "arguments.h"
 
 namespace softmax_ext::formulas {
-
-// Whether values can be read now: not under a tracer or a transform, nor after waiting for a
-// device.
-bool can_peek(const Tensor& tensor);
-// False if there may be an infinity or a NaN, which call for slower formulas.
-bool is_known_finite(const Tensor& tensor);
 
 // `values`, with `fill` wherever a boolean mask or causality hides an entry.
 Tensor hide(const Tensor& values, const Options& options, double fill);

@@ -144,6 +144,7 @@ PyObject* enter_softmax(PyObject* self, PyObject* const* objects, Py_ssize_t cou
 // the arguments for the entry. What that declines goes to `general` as it came.
 PyObject* call_op(PyObject*, PyObject* const* objects, Py_ssize_t count, PyObject* keywords) {
   enum { kEntry, kGeneral, kNames, kDefaults, kPositional, kBound };
+  if (count < kBound) return PyErr_Format(PyExc_TypeError, "call_op takes at least 5 arguments");
   const std::span given(objects + kBound, objects + count);
   const auto names = items(objects[kNames]);
   bool fits = std::ssize(given) <= PyLong_AsSsize_t(objects[kPositional]);

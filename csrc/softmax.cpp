@@ -23,7 +23,7 @@ void route(const Tensor& result, DimSet dims, const Launch& launch) {
   moved_to(result, moved);
 }
 
-// Every back end fuses masks along the last dim, where it is innermost. Only a mask can go further.
+// Whether the kernels apply the masks themselves.
 bool can_fuse(const Tensor& result, const Options& options) {
   if (!options.is_masked()) return true;
   if (!options.is_causal && backend_for(result).masks_any_dim())
@@ -55,7 +55,7 @@ void fill_gradient(const Tensor& result, const Tensor& grad, const Tensor& outpu
   if (!can_fuse(result, options)) {
     fill_gradient(result, options.log ? grad : formulas::hide(grad, options, 0), output,
                   without_masks(options));
-    result.copy_(formulas::hide(result, options, 0));
+    moved_to(result, formulas::hide(result, options, 0));
     return;
   }
   route(result, options.dims,

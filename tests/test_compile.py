@@ -227,3 +227,14 @@ def test_symbolic_sizes_inside_a_transform_can_be_traced():
     graph = make_fx(gradient, tracing_mode="symbolic")(torch.randn(3, 9))
     x = torch.randn(4, 7)
     torch.testing.assert_close(graph(x), gradient(x))
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_transposed_logits_may_have_a_size_that_depends_on_data():
+    def loss(input):
+        return ext.cross_entropy(input[keep].mT, target[keep])
+
+    keep, target = torch.tensor([True, False, True, True]), torch.randint(5, (4, 3))
+    input = torch.randn(4, 3, 5)
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(input), loss(input))

@@ -177,7 +177,9 @@ def test_a_label_out_of_range_is_an_error_unless_ignored(bad):
         value_and_gradient(call, torch.randn(2, 5))
 
 
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", [torch.uint8, torch.int8, torch.uint16, torch.float16, torch.bfloat16]
+)
 def test_a_narrow_label_is_compared_by_its_value(device, dtype):
     data = torch.randn(2, 300, device=device)
     label = torch.tensor([255 if dtype == torch.uint8 else 100, 1], device=device)
@@ -261,7 +263,39 @@ def test_every_way_to_call_it_keeps_its_gradient(label_shape, options, way):
         )
 
 
-def test_forward_mode_is_refused():
-    data = torch.randn(2, 5)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(partial(ext.softmax_output, label=torch.tensor([0, 1])), (data,), (data,))
+def test_forward_mode_gives_the_derivative_of_the_probabilities():
+    data, tangent = torch.randn(2, 2, 5, dtype=torch.float64)
+    calls = partial(ext.softmax_output, label=torch.tensor([0, 1])), partial(torch.softmax, dim=1)
+    torch.testing.assert_close(*(torch.func.jvp(call, (data,), (tangent,)) for call in calls))
+
+
+@each_dtype
+def test_data_of_one_dim_may_be_one_row(dtype):
+    call = partial(ext.softmax_output, label=torch.tensor(1), preserve_shape=True)
+    assert value_and_gradient(call, torch.zeros(2, dtype=dtype))[1].tolist() == [0.5, -0.5]
+
+
+def test_a_buffer_of_float_labels_may_be_refilled_before_the_backward_pass():
+    data, label = torch.zeros(1, 2, requires_grad=True), torch.ones(1)
+    output = ext.softmax_output(data, label)
+    label.zero_()
+    output.sum().backward()
+    assert data.grad.tolist() == [[0.5, -0.5]]
+
+
+def test_writing_to_the_result_before_the_backward_pass_is_an_error():
+    output = ext.softmax_output(torch.zeros(1, 2, requires_grad=True), torch.ones(1))
+    with pytest.raises(RuntimeError, match="inplace"):
+        output.mul_(2).sum().backward()
+
+
+def test_second_derivatives_are_those_of_the_cross_entropy():
+    data, label = torch.randn(3, 4, dtype=torch.float64), torch.tensor([0, 3, 1])
+    expected = torch.func.hessian(partial(F.cross_entropy, target=label, reduction="sum"))(data)
+
+    def total(x):
+        return ext.softmax_output(x, label).sum()
+
+    torch.testing.assert_close(torch.autograd.functional.hessian(total, data), expected)
+    for jacobian in (torch.func.jacrev, torch.func.jacfwd):
+        torch.testing.assert_close(jacobian(torch.func.grad(total))(data), expected)

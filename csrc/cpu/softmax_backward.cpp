@@ -191,8 +191,8 @@ void run_in(const SoftmaxBackward& call) {
       return differentiate_scaled_rows<C>(call);
     }
   }
-  if (call.masking.is_plain() && suits_pipeline<C>(call.shape)) return differentiate_rows<C>(call);
   const bool is_plain = call.masking.is_plain();
+  if (is_plain && suits_pipeline<C>(call.shape)) return differentiate_rows<C>(call);
   const Tiling tiling = choose_tiling<C>(
       call.shape, call.grad, {.buffers = kBufferCount, .is_light = true, .only_bands = is_plain});
   traverse<C>(call.shape, tiling, [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
