@@ -1,11 +1,15 @@
 // Derivatives. The logits' first derivative in reverse mode runs fused. Everything else is a
 // formula in ATen ops, which autograd then differentiates to any order.
+#include "autograd.h"
+
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/where.h>
 #include <torch/library.h>
 
-#include "formulas.h"
+#include "backend.h"
 #include "label_rule.h"
 #include "node.h"
+#include "peek.h"
 
 namespace softmax_ext {
 namespace {
@@ -116,6 +120,48 @@ Tensor softmax_backward(DispatchKeySet keys, const Tensor& grad, const Tensor& o
   return below_autograd(ops::softmax_backward(), keys, grad, output, dim, input_dtype, log, scale,
                         mask, is_causal, safe);
 }
+
+struct LearnedScaleRule {
+  enum { kInput, kScale, kMask, kTensors };
+  enum { kDims, kLog, kIsCausal, kSafe, kSettings };
+
+  static std::string name(const IValue*) { return "ScaledSoftmaxExtBackward"; }
+
+  static variable_list backward(const Tensor& grad, const std::array<Tensor, kTensors>& tensors,
+                                const IValue* settings, int64_t wanted) {
+    if (!grad.defined()) return variable_list(3);
+    const Tensor &input = tensors[kInput], &scale = tensors[kScale];
+    const optional<Tensor> mask = if_defined(tensors[kMask]),
+                           keep = is_boolean(mask) ? mask : std::nullopt;
+    const at::DimVector dims = members(settings[kDims].toInt());
+    const bool log = settings[kLog].toBool(), is_causal = settings[kIsCausal].toBool(),
+               safe = settings[kSafe].toBool();
+    const auto& softmax = log ? ops::softmax<true, Tensor>() : ops::softmax<false, Tensor>();
+    const Tensor output = softmax.call(input, dims, at::kFloat, scale, mask, is_causal, safe, {});
+
+    // Unless this pass is itself recorded, one buffer serves for both widened tensors.
+    const bool is_plain =
+        !at::GradMode::is_enabled() && can_peek(grad) && can_peek(output) && !has_tangent(grad);
+    const Tensor wide =
+        is_plain ? backend_for(output).allocate(output, at::kFloat, /*preserve=*/true).copy_(grad)
+                 : grad.to(at::kFloat);
+    const auto gradient = [&](ScalarType dtype, const optional<Scalar>& factor) {
+      return ops::softmax_backward().call(wide, output, dims, dtype, log, factor, keep, is_causal,
+                                          safe);
+    };
+    const Tensor logits = gradient(at::kFloat, {});
+    variable_list gradients{{}, {}, wanted & 4 ? logits : Tensor()};
+    if (wanted & 1)
+      gradients[0] = is_plain ? gradient(input.scalar_type(), scale.item()) : logits * scale;
+    if (is_plain) gradients[1] = wide.copy_(input).mul_(logits).sum();
+    if (!is_plain || !is_known_finite(gradients[1])) {
+      const Tensor visible = formulas::hide(input, {.mask = keep, .is_causal = is_causal}, 0);
+      gradients[1] = (at::where(visible.isinf(), 0, visible) * logits).sum();
+    }
+    gradients[1] = gradients[1].reshape_as(scale);
+    return gradients;
+  }
+};
 
 struct LossRule {
   enum { kInput, kTarget, kWeight, kStats, kDivisor, kTensors };
@@ -257,6 +303,19 @@ Tensor labelled_softmax(DispatchKeySet keys, const Tensor& data, const Tensor& l
 }
 
 }  // namespace
+
+void record_learned_scale(const Tensor& output, const Tensor& input, const Tensor& scale,
+                          const Options& options) {
+  // A float mask is otherwise never saved, so its owner may write to it.
+  const optional<Tensor> mask =
+      options.mask && !is_boolean(options.mask) ? options.mask->clone() : options.mask;
+  auto* node = BackwardNode<LearnedScaleRule>::attach(
+      output, collect_next_edges(input, scale, mask),
+      {static_cast<int64_t>(options.dims), options.log, options.is_causal, options.safe});
+  node->save(LearnedScaleRule::kInput, input);
+  node->save(LearnedScaleRule::kScale, scale);
+  node->save(LearnedScaleRule::kMask, mask);
+}
 
 TORCH_LIBRARY_IMPL(softmax_ext, Autograd, library) {
   library.impl("softmax", TORCH_FN(softmax<false>));

@@ -4,11 +4,17 @@
 #include <ATen/ops/where.h>
 #include <torch/library.h>
 
+#include "autograd.h"
 #include "formulas.h"
 #include "peek.h"
 
 namespace softmax_ext {
 namespace {
+
+// Whether the tensor can have no derivative but that of an ordinary backward pass.
+bool is_plain(const Tensor& tensor) {
+  return can_peek(tensor) && !tensor._fw_grad(/*level=*/0).defined();
+}
 
 // Inside a torch.func transform, a tensor does not show what an outer one wants of it.
 bool may_be_differentiated(const Tensor& tensor) {
@@ -48,14 +54,24 @@ Tensor softmax_with_tensor_scale(const Tensor& input, IntArrayRef dim, optional<
   check_tensor_scale(Log, input, *scale);
   const Tensor logits = readable_as(input, options.dtype);
   const ScalarType compute = compute_type(options.dtype);
-  if (can_peek(*scale) && scale->numel() == 1 && !may_be_differentiated(*scale)) {
+  const bool is_number = can_peek(*scale) && scale->numel() == 1;
+  const auto fused = [&](ScalarType result) {
+    return softmax.call(logits, dim, result, scale->item(), mask, is_causal, safe, memory_format);
+  };
+  if (is_number && !may_be_differentiated(*scale)) {
     // As below, a gradient comes from the output before it is rounded.
     const bool is_saved =
         may_be_differentiated(input) || (given(mask) && may_be_differentiated(*mask));
-    return softmax
-        .call(logits, dim, is_saved ? compute : options.dtype, scale->item(), mask, is_causal, safe,
-              memory_format)
-        .to(options.dtype);
+    return fused(is_saved ? compute : options.dtype).to(options.dtype);
+  }
+  if (is_number && logits.element_size() == 2 && compute == at::kFloat && is_plain(*scale) &&
+      is_plain(logits) && is_plain(options.mask.value_or(logits))) {
+    const Tensor output = [&] {
+      const at::NoGradGuard guard;
+      return fused(options.dtype);
+    }();
+    record_learned_scale(output, logits, *scale, options);
+    return output;
   }
   const Tensor scaled = scale_logits(logits.to(compute), scale->to(compute), options,
                                      memory_format == MemoryFormat::Preserve);

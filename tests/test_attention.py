@@ -305,3 +305,34 @@ def test_a_scale_of_one_element_means_the_same_learned_or_not(function, dtype):
         verify_softmax(function, input, scale=each, is_causal=True)
         with torch.no_grad():
             assert function(input, scale=each).dtype == dtype
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("kind", [None, torch.bool, torch.float32], ids=str)
+@pytest.mark.parametrize("poisoned", [False, True])
+def test_a_learned_scale_beside_16_bit_logits_has_float32_s_derivatives(
+    function, dtype, kind, poisoned
+):
+    input, grad = torch.randn(2, 3, 6, 6).to(dtype)
+    if poisoned:
+        input[:, 0, 3], input[:, 4, 1] = NAN, -torch.inf
+    mask = None if kind is None else random_mask((6, 6), kind, "cpu")
+    leaves = [input.clone(), torch.tensor([0.7]), *[mask] * (kind is torch.float32)]
+    input, scale, *_ = leaves = [leaf.requires_grad_() for leaf in leaves]
+
+    def derivatives(x):
+        output = function(x, scale=scale, mask=mask, is_causal=True)
+        first = torch.autograd.grad(output, leaves, grad.to(output), retain_graph=True)
+        (slope,) = torch.autograd.grad(output, scale, grad.to(output), create_graph=True)
+        return first, slope, torch.autograd.grad(slope, scale)
+
+    torch.testing.assert_close(derivatives(input), derivatives(input.float()))
+
+
+def test_a_float_mask_may_be_refilled_before_the_backward_pass_of_a_learned_scale():
+    input, mask = torch.randn(3, 6, dtype=torch.bfloat16), torch.randn(6)
+    scale = torch.tensor(0.7, requires_grad=True)
+    first, second = (ext.softmax(input, scale=scale, mask=mask)[0, 0] for _ in range(2))
+    expected = torch.autograd.grad(first, scale)
+    mask.zero_()
+    assert_identical(torch.autograd.grad(second, scale), expected)

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import torch_softmax_ext as ext
 from tests.integrations.graphs import ops_run_by
@@ -59,7 +60,9 @@ def load(name):
         model = kind.from_config(config, attn_implementation="eager")
     batch = {"labels": torch.tensor([0, 1])}
     if kind is IMAGE:
-        batch["pixel_values"] = torch.randn(2, 3, *[model.config.image_size] * 2)
+        # Smooth, as photographs are. On noise, a pretrained ViT magnifies any change of rounding.
+        coarse = torch.rand(2, 3, 7, 7) * 2 - 1
+        batch["pixel_values"] = F.interpolate(coarse, model.config.image_size, mode="bilinear")
     else:
         batch["input_ids"] = torch.randint(model.config.vocab_size, (2, 12))
         # Padding on the left leaves a causal model rows that are wholly masked.
@@ -79,7 +82,7 @@ def switch_on(model, switch, compiler):
 
 
 def train(model, batch):
-    # At the higher rate, the loss of a pretrained ViT magnifies any change of rounding.
+    # At the higher rate a pretrained ViT ends near a loss of 0, where relative errors grow.
     rate = 1e-4 if "vit-base" in model.name_or_path else 1e-3
     optimizer = torch.optim.SGD(model.parameters(), lr=rate)
     losses = []
