@@ -1,10 +1,12 @@
 """The `scale`, `mask`, `is_causal` and `safe` options."""
 
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import torch_softmax_ext as ext
 from tests import reference
@@ -336,3 +338,26 @@ def test_a_float_mask_may_be_refilled_before_the_backward_pass_of_a_learned_scal
     expected = torch.autograd.grad(first, scale)
     mask.zero_()
     assert_identical(torch.autograd.grad(second, scale), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((), 0), ((0, 3), 1), ((4, 5, 6), 1), ((4, 5, 6), (0, 2))], ids=str
+)
+@pytest.mark.parametrize("way", ["plain", "checkpoint", "batched", "compiled autograd"])
+def test_a_learned_scale_suits_any_shape_and_backward_pass(function, shape, dim, way):
+    torch.compiler.reset()
+    input = restrided(torch.randn(shape, dtype=torch.bfloat16), step=2).requires_grad_()
+    scale, grad = torch.tensor(0.7, requires_grad=True), torch.randn_like(input)
+    call = partial(function, dim=dim, scale=scale, memory_format=torch.preserve_format)
+    expected = torch.autograd.grad(call(input.float()), (input, scale), grad.float())
+
+    output = checkpoint(call, input, use_reentrant=False) if way == "checkpoint" else call(input)
+    backward = partial(torch.autograd.grad, output, (input, scale))
+    if way == "batched":
+        actual = [each[1] for each in backward(torch.stack([-grad, grad]), is_grads_batched=True)]
+    elif way == "compiled autograd":
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+            actual = backward(grad)
+    else:
+        actual = backward(grad)
+    torch.testing.assert_close(tuple(actual), expected)
