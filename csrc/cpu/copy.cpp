@@ -25,7 +25,7 @@ struct Box {
 };
 
 void prefetch(const char* first, int64_t bytes) {
-  for (int64_t i = 0; i < bytes; i += kCacheLineBytes) __builtin_prefetch(first + i, 0, 2);
+  for (int64_t i = 0; i < bytes; i += kCacheLineBytes) __builtin_prefetch(first + i, 0, kL2);
 }
 
 // Calls move(to, from) for squares of `Side` runs, which overlap at the box's edges. A large box

@@ -113,7 +113,7 @@ LossTotals find_losses(const CrossEntropy& call, const Targets<C>& targets, cons
 template <class C>
 void run_in(const CrossEntropy& call) {
   const Targets<C> targets(call.loss);
-  const Tiling tiling = targets.tiling();
+  const Tiling tiling = choose_tiling<C>(call.loss.shape, call.loss.input, targets.work());
   c10::SmallVector<LossTotals> tiles(tiling.tiles);
   traverse<C>(call.loss.shape, tiling, [&](const auto& tile, Scratch<C>& scratch) {
     targets.each_part(tile, [&](const auto& part, bool ignored) {

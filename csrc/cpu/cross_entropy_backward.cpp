@@ -159,7 +159,8 @@ template <class C>
 void run_in(const CrossEntropyBackward& call) {
   const Targets<C> targets(call.loss);
   const C smoothing_mass = targets.smoothing_mass();
-  const Tiling tiling = targets.tiling(&call.result);
+  const Tiling tiling =
+      choose_tiling<C>(call.loss.shape, call.loss.input, targets.work(&call.result));
   traverse<C>(call.loss.shape, tiling, [&]<class Tile>(const Tile& tile, Scratch<C>& scratch) {
     targets.each_part(tile, [&](const Tile& part, bool ignored) {
       if (!ignored) return Gradient<Tile>(call, targets, part).write(smoothing_mass, scratch);

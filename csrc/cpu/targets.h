@@ -53,19 +53,15 @@ class Targets {
   bool are_spread() const { return !are_classes() || loss_.smoothing != 0; }
 
   // Rows that are not short go through the pipeline, unless their mass is spread.
-  Tiling tiling(const Operand* result = nullptr) const {
+  Work work(const Operand* result = nullptr) const {
     const Shape& shape = loss_.shape;
-    const Operand& input = loss_.input;
-    if (are_spread()) return choose_tiling<C>(shape, input, {kLossBuffers});
-    if (shape.inner > 1 || shape.length <= kMinPipelinedLossVectors * kLanes<C>) {
-      return choose_tiling<C>(shape, input, {1});
-    }
-    const bool is_unstaged = need_no_staging<C>(input, result ? *result : input);
-    return choose_tiling<C>(shape, input,
-                            {.buffers = is_unstaged ? 0 : 1,
-                             .segment_bytes = kSegmentBytes,
-                             .has_statistics = true,
-                             .result = result});
+    if (are_spread()) return {kLossBuffers};
+    if (shape.inner > 1 || shape.length <= kMinPipelinedLossVectors * kLanes<C>) return {1};
+    const bool is_unstaged = need_no_staging<C>(loss_.input, result ? *result : loss_.input);
+    return {.buffers = is_unstaged ? 0 : 1,
+            .segment_bytes = kSegmentBytes,
+            .has_statistics = true,
+            .result = result};
   }
 
   // The mass that smoothing spreads over all the classes, not only over those in the input.
