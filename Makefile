@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(file < .python-version)
 VENV ?= .venv
 # What pip installs into a new environment, such as torch==2.11.0.
 TORCH ?= torch
@@ -37,6 +37,7 @@ bench: $(VENV)/.built $(VENV)/.with-bench
 	$(BIN)/python -m benchmarks $(or $(ARGS),mixed)
 
 # Uses the Python that is there and installs nothing, so it needs no network.
+gpu-check: PYTHON = python3
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check --out $(OUT) $(ARGS)
 
@@ -44,7 +45,7 @@ $(NATIVE_CHECKS): $(VENV)/.torch
 	$(MAKE) -C tests/native $@ PYTHON=$(BIN)/python
 
 clean:
-	rm -rf build $(VENV) *.egg-info torch_softmax_ext/_C.*.so torch_softmax_ext/_C.torch-version
+	rm -rf build $(VENV) *.egg-info torch_softmax_ext/_C.*.so torch_softmax_ext/_C.*.torch-version
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)

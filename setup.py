@@ -85,7 +85,7 @@ class BuildExtension(build_ext):
         assert TORCH
         # Read before the library is loaded, since loading it into another torch may crash.
         library = Path(self.get_ext_fullpath(self.extensions[0].name))
-        library.with_name("_C.torch-version").write_text(TORCH[0])
+        library.with_suffix(".torch-version").write_text(TORCH[0])
 
 
 setup(

@@ -11,9 +11,8 @@ namespace softmax_ext {
 // How an op gets its result on a kind of device.
 enum class By { kKernels, kFormula, kShapeAlone };
 
-// A loss in the form that kernels take: int64 classes, and contiguous weights of the compute type.
-// Tensors with an element a line follow the lines' order. `stats` holds the peaks, then the
-// log-sums.
+// A loss in the form that kernels take. The weights are contiguous, and tensors with an element a
+// line follow the lines' order. `stats` holds the peaks, then the log-sums.
 struct LossTensors {
   const Tensor &input, &target;
   const optional<Tensor>& weight;
@@ -33,8 +32,6 @@ class Backend {
 
   // Whether kernels can use this tensor where it lies.
   virtual bool can_read(const Lines& lines, const Tensor& tensor) const = 0;
-  // The same for a loss's logits.
-  virtual bool can_read_logits(const Lines& lines, const Tensor& input) const = 0;
 
   // Whether a mask may go along any one dim. Otherwise it is the last, with `inner` of 1, as it
   // always is for causality.
@@ -50,10 +47,18 @@ class Backend {
                                                   const Loss& loss) const = 0;
   // `grad` has one element, or one a row.
   virtual void cross_entropy_backward(const Lines& lines, const Tensor& result, const Tensor& grad,
-                                      const LossTensors& tensors, const Loss& loss) const = 0;
+                                      const Tensor& divisor, const LossTensors& tensors,
+                                      const Loss& loss) const = 0;
 
  protected:
   ~Backend() = default;
+
+  // Room for each row's loss, laid out like either half of `stats`.
+  Tensor row_losses(const Tensor& stats, ScalarType dtype) const {
+    const IntArrayRef sizes = stats.sizes().slice(1);
+    const Tensor losses = allocate(stats, sizes, dtype);
+    return stats.is_contiguous() ? losses : losses.as_strided_(sizes, stats.strides().slice(1));
+  }
 };
 
 const Backend& cpu_backend();

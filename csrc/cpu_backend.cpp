@@ -55,8 +55,21 @@ Tensor scalar(double value, ScalarType dtype) {
   return result;
 }
 
-cpu::Loss describe(const Lines& lines, const LossTensors& tensors, const Loss& loss,
-                   cpu::Operand* first, cpu::Operand* second) {
+Tensor as_dtype(const Tensor& tensor, ScalarType dtype) {
+  return tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
+}
+
+// The kernels take int64 classes, and weights of the compute type.
+struct Labels {
+  Labels(const LossTensors& tensors, const Loss& loss)
+      : target(loss.has_probabilities() ? tensors.target : as_dtype(tensors.target, at::kLong)),
+        weight(tensors.weight ? as_dtype(*tensors.weight, compute_type(loss.dtype)) : Tensor()) {}
+
+  Tensor target, weight;
+};
+
+cpu::Loss describe(const Lines& lines, const LossTensors& tensors, const Labels& labels,
+                   const Loss& loss, cpu::Operand* first, cpu::Operand* second) {
   // The two halves of `stats`, without the cost of a view of each.
   cpu::Operand peaks = lines.operand(tensors.stats);
   peaks.strides[0] = 0;
@@ -65,11 +78,11 @@ cpu::Loss describe(const Lines& lines, const LossTensors& tensors, const Loss& l
   log_sums.data = static_cast<char*>(peaks.data) + tensors.stats.nbytes() / 2;
 
   cpu::Loss call{.input = lines.operand(tensors.input),
-                 .target = loss.has_probabilities() ? lines.operand(tensors.target)
-                                                    : lines.line_operand(tensors.target),
+                 .target = loss.has_probabilities() ? lines.operand(labels.target)
+                                                    : lines.line_operand(labels.target),
                  .peaks = std::move(peaks),
                  .log_sums = std::move(log_sums),
-                 .weight = tensors.weight ? tensors.weight->const_data_ptr() : nullptr,
+                 .weight = tensors.weight ? labels.weight.const_data_ptr() : nullptr,
                  .ignore_index = loss.ignore_index,
                  .smoothing = loss.smoothing,
                  .first_class = loss.first_class.expect_int(),
@@ -100,9 +113,6 @@ class CpuBackend final : public Backend {
     if (!lines.can_walk(tensor)) return false;
     return lines.inner == 1 || (lines.run_in(tensor) >= std::min(lines.inner, cpu::kMinColumnRun) &&
                                 !lines.are_crossed_in(tensor));
-  }
-  bool can_read_logits(const Lines& lines, const Tensor& input) const override {
-    return can_read(lines, input);
   }
 
   bool masks_any_dim() const override { return true; }
@@ -136,12 +146,11 @@ class CpuBackend final : public Backend {
     cpu::CrossEntropy call{.totals = &totals};
     Tensor losses;
     if (loss.reduction == at::Reduction::None) {
-      losses = allocate(stats, stats.sizes().slice(1), stats.scalar_type());
-      if (!stats.is_contiguous())
-        losses.as_strided_(losses.sizes().vec(), stats.strides().slice(1));
+      losses = row_losses(stats, stats.scalar_type());
       call.losses = lines.line_operand(losses);
     }
-    call.loss = describe(lines, tensors, loss, pointer_to(call.losses), nullptr);
+    const Labels labels(tensors, loss);
+    call.loss = describe(lines, tensors, labels, loss, pointer_to(call.losses), nullptr);
     run(call);
     if (loss.reduction == at::Reduction::Mean) totals.loss /= totals.weight;
     return {losses.defined() ? losses.to(loss.dtype) : scalar(totals.loss, loss.dtype),
@@ -149,9 +158,12 @@ class CpuBackend final : public Backend {
   }
 
   void cross_entropy_backward(const Lines& lines, const Tensor& result, const Tensor& grad,
-                              const LossTensors& tensors, const Loss& loss) const override {
-    cpu::CrossEntropyBackward call{{}, lines.operand(result), lines.line_operand(grad)};
-    call.loss = describe(lines, tensors, loss, &call.result, &call.grad);
+                              const Tensor& divisor, const LossTensors& tensors,
+                              const Loss& loss) const override {
+    const Tensor rows = formulas::row_gradient(grad, divisor, loss);
+    const Labels labels(tensors, loss);
+    cpu::CrossEntropyBackward call{{}, lines.operand(result), lines.line_operand(rows)};
+    call.loss = describe(lines, tensors, labels, loss, &call.result, &call.grad);
     run(call);
   }
 };

@@ -9,10 +9,6 @@
 namespace softmax_ext {
 namespace {
 
-Tensor as_dtype(const Tensor& tensor, ScalarType dtype) {
-  return tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
-}
-
 // A loss in the form that kernels take.
 class Route {
  public:
@@ -21,8 +17,8 @@ class Route {
         input(logits_for(backend, loss)),
         lines(input, DimSet{1} << loss.class_dim()),
         target_(loss.has_probabilities() ? readable(lines, loss.target, input)
-                                         : in_order(as_dtype(loss.target, at::kLong))) {
-    if (loss.weight) weight_ = as_dtype(*loss.weight, compute_type(loss.dtype)).contiguous();
+                                         : in_order(loss.target)) {
+    if (loss.weight) weight_ = loss.weight->contiguous();
   }
 
   LossTensors tensors(const Tensor& stats) const { return {input, target_, weight_, stats}; }
@@ -44,7 +40,7 @@ class Route {
  private:
   static Tensor logits_for(const Backend& backend, const Loss& loss) {
     const Tensor& input = loss.input;
-    if (backend.can_read_logits(Lines(input, DimSet{1} << loss.class_dim()), input)) return input;
+    if (backend.can_read(Lines(input, DimSet{1} << loss.class_dim()), input)) return input;
     return moved_to(backend.allocate(input, input.scalar_type(), /*preserve=*/false), input);
   }
 
@@ -112,12 +108,11 @@ Tensor loss_backward(const Tensor& grad, const Tensor& input, const Tensor& targ
   const Tensor result = backend_for(input).allocate(input, input.scalar_type(), /*preserve=*/true);
   if (result.numel() == 0) return result;
   const Route route(loss);
-  const Tensor rows = formulas::row_gradient(grad, divisor, loss);
-  // The kernels lay the gradient out like the logits that they read.
-  const bool fits = route.input.is_same(input) || result.is_contiguous();
-  const Tensor room = fits ? result : at::empty_like(route.input);
+  const Tensor room = route.backend.can_read(route.lines, result)
+                          ? result
+                          : route.lines.regrouped(result.scalar_type());
   route.backend.cross_entropy_backward(route.lines, room,
-                                       rows.dim() > 0 ? route.in_order(rows) : rows,
+                                       grad.dim() > 0 ? route.in_order(grad) : grad, divisor,
                                        route.tensors(route.in_order(stats)), loss);
   return moved_to(result, room);
 }

@@ -3,6 +3,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <array>
 #include <cstdlib>
 
 #include "backend.h"
@@ -10,59 +11,100 @@
 namespace softmax_ext {
 namespace {
 
-py::tuple to_tuple(const cpu::Dims& values, int64_t last) {
-  py::tuple tuple(values.size() + 1);
+// One of a kernel's tensors, which may be undefined.
+struct Argument {
+  const Tensor& tensor;
+  optional<cpu::Operand> walked{};  // Only if the tiles walk it.
+};
+
+const Tensor& or_undefined(const optional<Tensor>& tensor) {
+  static const Tensor undefined;
+  return tensor ? *tensor : undefined;
+}
+
+Argument walked(const Lines& lines, const Tensor& tensor) {
+  return tensor.defined() ? Argument{tensor, lines.operand(tensor)} : Argument{tensor};
+}
+
+py::tuple to_tuple(IntArrayRef values, optional<int64_t> last = {}) {
+  py::tuple tuple(values.size() + last.has_value());
   for (size_t i = 0; i < values.size(); ++i) tuple[i] = values[i];
-  tuple[values.size()] = last;
+  if (last) tuple[values.size()] = *last;
   return tuple;
 }
 
-// The launchers' `masking`: None, or (mask, sizes, mask_strides, query_strides).
-py::object describe_masking(const Lines& lines, const Options& options, cpu::Masking& masking) {
-  if (!options.is_masked()) return py::none();
-  const cpu::Shape shape = lines.arrange({pointer_to(masking.mask), pointer_to(masking.query)});
-  const py::tuple mask_strides = masking.mask ? to_tuple(masking.mask->strides, masking.mask->step)
-                                              : to_tuple(cpu::Dims(shape.sizes.size()), 0);
-  const py::object query_strides =
-      masking.query ? py::object(to_tuple(masking.query->strides, 0)) : py::none();
-  return py::make_tuple(options.mask, to_tuple(shape.sizes, shape.length), mask_strides,
-                        query_strides);
+py::object strides_of(const optional<cpu::Operand>& operand) {
+  return operand ? py::object(to_tuple(operand->strides, operand->step)) : py::none();
 }
 
-// Holds the tensor's device and the GIL for one call of a launcher.
+// None, or the fields of a `Form` in operands.py.
+py::object form_of(const Argument& argument) {
+  const Tensor& tensor = argument.tensor;
+  if (!tensor.defined()) return py::none();
+  const bool aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+  return py::make_tuple(tensor.scalar_type(), aligned, strides_of(argument.walked));
+}
+
+// Holds the device and the GIL while it describes one call to a launcher, and makes it.
+template <size_t N>
 class Launch {
  public:
-  explicit Launch(const Tensor& tensor) : device_(tensor.device()) {}
+  Launch(const Lines& lines, std::array<Argument, N> arguments, cpu::Operand* query = nullptr)
+      : arguments_(std::move(arguments)),
+        device_(arguments_[0].tensor.device()),
+        outer_(lines.outer),
+        shape_(std::apply(
+            [&](auto&... each) { return lines.arrange({query, pointer_to(each.walked)...}); },
+            arguments_)) {}
 
-  template <class... Arguments>
-  void operator()(const char* launcher, const Arguments&... arguments) const {
-    PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<py::module_> launchers;
-    launchers
-        .call_once_and_store_result([] { return py::module_::import("torch_softmax_ext._gpu"); })
-        .get_stored()
-        .attr(launcher)(arguments...);
+  // `settings` end the description. `values` follow the tensors, and may change from call to call.
+  template <class... Settings, class... Values>
+  void operator()(const char* launcher, const std::tuple<Settings...>& settings,
+                  const Values&... values) const {
+    PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<py::module_> stored;
+    const py::module_& module =
+        stored
+            .call_once_and_store_result(
+                [] { return py::module_::import("torch_softmax_ext._gpu"); })
+            .get_stored();
+    std::apply([&](const auto&... each) {
+      const std::tuple common(device_.current_device(),
+                              py::make_tuple(outer_, shape_.length, shape_.inner),
+                              to_tuple(shape_.sizes), py::make_tuple(form_of(each)...));
+      module.attr("run")(module.attr(launcher), std::tuple_cat(common, settings), each.tensor...,
+                         values...);
+    }, arguments_);
   }
 
  private:
+  std::array<Argument, N> arguments_;
   c10::DeviceGuard device_;
+  int64_t outer_;
+  cpu::Shape shape_;
   py::gil_scoped_acquire gil_;
 };
 
-template <class... Tensors>
-void launch_softmax(const char* launcher, const Lines& lines, const Options& options,
-                    const Tensor& result, const Tensors&... inputs) {
-  const Launch launch(result);
+void launch_softmax(const Lines& lines, const Tensor& result, const Tensor& source,
+                    const Tensor& grad, const Options& options) {
   cpu::Masking masking = masking_of(lines, options);
-  launch(launcher, result, inputs..., lines.outer, lines.length, lines.inner, options.log,
-         masking.scale, masking.safe, describe_masking(lines, options, masking));
+  const Launch launch(lines,
+                      std::array{walked(lines, result), walked(lines, source), walked(lines, grad),
+                                 Argument{or_undefined(options.mask), masking.mask}},
+                      pointer_to(masking.query));
+  launch("softmax", std::tuple(strides_of(masking.query), options.log, masking.safe),
+         masking.scale);
 }
 
-void launch_loss(const char* launcher, const Lines& lines, const Tensor& first,
-                 const Tensor& second, const LossTensors& tensors, const Loss& loss) {
-  const Launch launch(first);
-  launch(launcher, first, second, tensors.stats, tensors.input, tensors.target, tensors.weight,
-         lines.outer, lines.length, lines.inner, loss.ignore_index, loss.smoothing,
-         loss.first_class.expect_int(), loss.classes.expect_int());
+template <class Setting, class... Arguments>
+void launch_loss(const char* launcher, const Lines& lines, const LossTensors& tensors,
+                 const Loss& loss, Setting setting, Arguments... own) {
+  const Launch launch(
+      lines, std::array{walked(lines, tensors.input),
+                        loss.has_probabilities() ? walked(lines, tensors.target)
+                                                 : Argument{tensors.target},
+                        Argument{or_undefined(tensors.weight)}, Argument{tensors.stats}, own...});
+  launch(launcher, std::tuple(setting, loss.ignore_index, loss.smoothing,
+                              loss.first_class.expect_int(), loss.classes.expect_int()));
 }
 
 class GpuBackend final : public Backend {
@@ -77,36 +119,43 @@ class GpuBackend final : public Backend {
 
   void copy(const Tensor& result, const Tensor& source) const override { result.copy_(source); }
 
+  // Neighbouring threads must read neighbouring elements, or the same one.
   bool can_read(const Lines& lines, const Tensor& tensor) const override {
-    return lines.is_dense(tensor);
-  }
-  bool can_read_logits(const Lines& lines, const Tensor& input) const override {
-    return lines.is_dense(input) && lines.are_in_order();
+    return lines.can_walk(tensor) && lines.run_in(tensor) >= lines.inner &&
+           lines.innermost_stride(tensor) <= 1;
   }
 
   bool masks_any_dim() const override { return false; }
 
   void softmax(const Lines& lines, const Tensor& output, const Tensor& input,
                const Options& options) const override {
-    launch_softmax("softmax", lines, options, output, input);
+    launch_softmax(lines, output, input, {}, options);
   }
 
   void softmax_backward(const Lines& lines, const Tensor& result, const Tensor& grad,
                         const Tensor& output, const Options& options) const override {
-    launch_softmax("softmax_backward", lines, options, result, grad, output);
+    launch_softmax(lines, result, output, grad, options);
   }
 
   std::pair<Tensor, Tensor> cross_entropy(const Lines& lines, const LossTensors& tensors,
                                           const Loss& loss) const override {
-    const Tensor losses = tensors.stats.new_empty(tensors.stats.sizes().slice(1)),
-                 weights = at::empty_like(losses);
-    launch_loss("cross_entropy", lines, losses, weights, tensors, loss);
-    return formulas::reduce_losses(losses, weights, loss);
+    const Tensor& stats = tensors.stats;
+    const bool reduces = loss.reduction != at::Reduction::None;
+    const Tensor result = reduces ? stats.new_empty({}, loss.dtype) : row_losses(stats, loss.dtype),
+                 sums = at::empty_like(stats), divisor = stats.new_empty({}), none;
+    launch_loss("cross_entropy", lines, tensors, loss, loss.reduction == at::Reduction::Mean,
+                Argument{reduces ? none : result}, Argument{sums},
+                Argument{reduces ? result : none}, Argument{divisor});
+    return {result, divisor};
   }
 
   void cross_entropy_backward(const Lines& lines, const Tensor& result, const Tensor& grad,
-                              const LossTensors& tensors, const Loss& loss) const override {
-    launch_loss("cross_entropy_backward", lines, result, grad, tensors, loss);
+                              const Tensor& divisor, const LossTensors& tensors,
+                              const Loss& loss) const override {
+    const Tensor none;
+    launch_loss("cross_entropy_backward", lines, tensors, loss, int{grad.numel() > 1},
+                walked(lines, result), Argument{grad},
+                Argument{loss.reduction == at::Reduction::Mean ? divisor : none});
   }
 };
 

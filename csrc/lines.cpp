@@ -46,10 +46,8 @@ bool Lines::are_crossed_in(const Tensor& tensor) const {
   return std::ranges::any_of(kept_, is_unit) && !is_unit(kept_.back());
 }
 
-bool Lines::is_dense(const Tensor& tensor) const {
-  const auto has_lead_stride = [&](int64_t dim) { return tensor.stride(dim) == lead_.stride(dim); };
-  return tensor.is_non_overlapping_and_dense() && std::ranges::all_of(kept_, has_lead_stride) &&
-         std::ranges::all_of(reduced_, has_lead_stride);
+int64_t Lines::innermost_stride(const Tensor& tensor) const {
+  return reduced_.empty() ? 1 : tensor.stride(inner > 1 ? kept_.back() : reduced_.back());
 }
 
 at::DimVector Lines::strides_in_order(const Tensor& tensor) const {

@@ -25,8 +25,8 @@ class Lines {
   // Whether the lines that are neighbours in the tensor lie along a slower dim of the lead.
   bool are_crossed_in(const Tensor& tensor) const;
 
-  // Whether the tensor lies in memory as one dense block of (outer, length, inner).
-  bool is_dense(const Tensor& tensor) const;
+  // The tensor's stride along the lead's fastest dim: `inner` if there is one, or the length.
+  int64_t innermost_stride(const Tensor& tensor) const;
 
   // Whether the lines come in the order of their indices.
   bool are_in_order() const { return std::ranges::is_sorted(kept_); }

@@ -44,7 +44,8 @@ def test_an_unbuilt_source_folder_says_that_it_shadows_the_package(tmp_path):
 
 
 def test_a_build_for_another_torch_says_how_to_rebuild(tmp_path):
-    (copy_of_package(tmp_path) / "_C.torch-version").write_text("2.0.0")
+    for stamp in copy_of_package(tmp_path).glob("*.torch-version"):
+        stamp.write_text("2.0.0")
     result = run(sys.executable, "-c", "import torch_softmax_ext", cwd=tmp_path)
     assert "built for torch 2.0.0" in result.stderr
     assert "pip install" in result.stderr

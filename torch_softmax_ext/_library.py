@@ -1,27 +1,27 @@
 """Loads the compiled library, which registers ``torch.ops.softmax_ext``."""
 
-import importlib
+import importlib.util
 from pathlib import Path
 
 import torch
 
 
 def _load() -> None:
-    folder = Path(__file__).parent
-    stamp = folder / "_C.torch-version"
-    if not stamp.exists():
+    library = importlib.util.find_spec("torch_softmax_ext._C")
+    if library is None or library.origin is None:
         raise ImportError(
-            f"{folder} is an unbuilt source folder, and shadows any installed torch_softmax_ext. "
-            "Run Python from another directory, or build this folder with `pip install -e .`"
+            f"{Path(__file__).parent} is an unbuilt source folder, and shadows any installed "
+            "torch_softmax_ext. Run Python from another directory, or build this folder with "
+            "`pip install -e .`"
         )
-    built_for = stamp.read_text()
+    built_for = Path(library.origin).with_suffix(".torch-version").read_text()
     if built_for != torch.__version__.partition("+")[0]:
         raise ImportError(
             f"torch_softmax_ext was built for torch {built_for}, but this is torch "
             f"{torch.__version__}. Rebuild it from its source folder with "
             "`pip install --force-reinstall --no-deps --no-cache-dir .`"
         )
-    importlib.import_module("torch_softmax_ext._C")
+    importlib.import_module(library.name)
 
 
 _load()

@@ -1,18 +1,18 @@
-"""Calls of the GPU launchers, described by plain data so that another process can repeat them."""
+"""Calls of the ops, described by plain data so that another process can repeat them."""
 
 import math
 from typing import NamedTuple
 
 import torch
 
-from torch_softmax_ext import _gpu
+import torch_softmax_ext as ext
 
 
 class Call(NamedTuple):
     op: str  # softmax, log_softmax or cross_entropy
     shape: tuple[int, int, int]  # outer, length, inner
     dtype: str = "bfloat16"
-    backward: bool = False
+    backward: bool = False  # alone
     output: str | None = None  # its dtype, if not the input's
     mask: str | None = None  # its dtype
     causal: bool = False
@@ -20,6 +20,7 @@ class Call(NamedTuple):
     smoothing: float = 0.0
     weight: bool = False
     offset: int = 0  # of the input in its storage
+    gap: int = 0  # unused elements after each of its rows
 
     def __str__(self):
         options = [
@@ -29,35 +30,40 @@ class Call(NamedTuple):
         ]
         return "-".join([self.op, "x".join(map(str, self.shape)), self.dtype, *options])
 
-    def launch(self):
-        """Calls the launcher on CPU tensors whose memory is reserved and never touched."""
-        dtype = getattr(torch, self.dtype)
-        input = torch.empty(math.prod(self.shape) + self.offset, dtype=dtype)[self.offset :]
-        (self._loss if self.op == "cross_entropy" else self._softmax)(input)
+    def bind(self):
+        """The call, on tensors whose memory is reserved and not touched."""
+        outer, length, inner = self.shape
+        padded = outer, length + self.gap, inner
+        storage = torch.empty(math.prod(padded) + self.offset, dtype=getattr(torch, self.dtype))
+        input = storage[self.offset :].view(padded)[:, :length]
+        return (self._loss if self.op == "cross_entropy" else self._softmax)(input)
 
     def _softmax(self, input):
         outer, length, _ = self.shape
-        output = torch.empty_like(input, dtype=getattr(torch, self.output or self.dtype))
-        masking = None
+        dtype, dim, mask = getattr(torch, self.output or self.dtype), 1, None
         if self.mask or self.causal:  # over (batch, heads, queries, keys), shared by the heads
-            mask = self.mask and torch.empty(outer * length, dtype=getattr(torch, self.mask))
-            queries = (0, 0, 1, 0) if self.causal else None
-            strides = (outer // 4 * length, 0, length, 1)
-            masking = mask, (2, 2, outer // 4, length), strides, queries
-        options = (*self.shape, self.op == "log_softmax", 0.5, masking is not None, masking)
-        if self.backward:
-            _gpu.softmax_backward(input, output, output, *options)
-        else:
-            _gpu.softmax(output, input, *options)
+            input, dim = input.view(2, 2, outer // 4, length), 3
+        if self.mask:
+            mask = torch.empty(2, 1, outer // 4, length, dtype=getattr(torch, self.mask))
+        options = {"scale": 0.5, "mask": mask, "is_causal": self.causal}
+        if not self.backward:
+            return lambda: getattr(ext, self.op)(input, dim, dtype, **options)
+        grad, output = (torch.empty(input.shape, dtype=dtype) for _ in range(2))
+        safe = bool(self.mask or self.causal)
+        return lambda: torch.ops.softmax_ext._softmax_backward(
+            grad, output, [dim], input.dtype, self.op == "log_softmax", *options.values(), safe
+        )
 
     def _loss(self, input):
         outer, length, inner = self.shape
-        compute = torch.promote_types(input.dtype, torch.float32)
-        rows, stats = (torch.empty(n * outer * inner, dtype=compute) for n in (1, 2))
-        target = input if self.probabilities else torch.zeros(outer * inner, dtype=torch.int64)
-        weight = torch.empty(length, dtype=compute) if self.weight else None
-        options = (stats, input, target, weight, *self.shape, -100, self.smoothing, 0, length)
-        if self.backward:
-            _gpu.cross_entropy_backward(input, rows, *options)
-        else:
-            _gpu.cross_entropy(rows, rows, *options)
+        target = torch.zeros(outer, inner, dtype=torch.int64)
+        if self.probabilities:
+            target = torch.empty_like(input)
+        weight = torch.empty(length, dtype=input.dtype) if self.weight else None
+        if not self.backward:
+            return lambda: ext.cross_entropy(input, target, weight, label_smoothing=self.smoothing)
+        stats = torch.empty(2, outer, inner, dtype=torch.promote_types(input.dtype, torch.float32))
+        tensors = input.new_empty(()), input, target, weight, stats, stats.new_empty(())
+        return lambda: torch.ops.softmax_ext._cross_entropy_backward(
+            *tensors, -100, 1, self.smoothing, 0, None
+        )

@@ -1,4 +1,4 @@
-"""Compiles what the launchers would launch on a GPU, with no GPU, and describes the machine code.
+"""Compiles what the ops would launch on a GPU, with no GPU, and describes the machine code.
 
     python -m tests.gpu.machine_code TARGET CALLS_AS_JSON
 
@@ -6,10 +6,12 @@ It needs a process of its own, in which Triton's interpreter is off.
 """
 
 import json
+import math
 import re
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,22 +19,24 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
+from torch_softmax_ext import _C
 from torch_softmax_ext._gpu import launch
-from torch_softmax_ext._gpu.plan import Tuning
+from torch_softmax_ext._gpu.plan import Chip, Tuning
 
 from .calls import Call
 
-# Each with the multiprocessors of its best-known chip: A100, H100 and MI300X.
+# Each with its best-known chip: A100, H100 and MI300X.
 TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), 108),
-    "sm_90": (GPUTarget("cuda", 90, 32), 132),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), 304),
+    "sm_80": (GPUTarget("cuda", 80, 32), Chip(108, 32, exchanges=True)),
+    "sm_90": (GPUTarget("cuda", 90, 32), Chip(132, 32, exchanges=True)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), Chip(304, 64, exchanges=False)),
 }
 
 
-def pretend(target):
-    """Makes Triton compile for the target, and returns its number of multiprocessors."""
-    gpu, processors = TARGETS[target]
+@contextmanager
+def pretend(target, driver):
+    """Sends CPU tensors to kernels for the target. `driver` gets each kernel and its launch."""
+    gpu, chip = TARGETS[target]
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: gpu,
@@ -40,63 +44,47 @@ def pretend(target):
             get_current_stream=lambda device: 0,
         )
     )
-    return processors
-
-
-def driver_calls(calls):
-    """What would reach the GPU's driver for each launch, and whether Triton's dispatch sent it."""
-    sent = []
-
-    def record(*arguments):
-        sent.append([(a.dtype, a.shape) if hasattr(a, "dtype") else a for a in arguments])
 
     def load(kernel):
-        kernel.function, kernel._run = kernel.hash, record
+        kernel.function, kernel._run = kernel, driver
 
+    _C.set_interpret(True)
     with (
-        launch.pinned(pretend("sm_90"), Tuning()),
-        mock.patch.object(launch, "_interpret", launch._run_remembered),
-        mock.patch.object(launch, "_run", wraps=launch._run) as dispatch,
+        launch.pinned(chip, Tuning()),
+        mock.patch.object(launch, "is_interpreted", return_value=False),
         mock.patch.object(CompiledKernel, "_init_handles", load),
         mock.patch.object(CompiledKernel, "launch_metadata", return_value=None),
     ):
-        for call in calls:
-            dispatch.reset_mock()
-            call.launch()
-            yield sent.pop(), dispatch.called
+        yield
 
 
-def compile_launches(call, target):
-    """The compiled kernel for each launch that the call makes."""
-    processors = pretend(target)
-    kernels = []
-    run = triton.JITFunction.run
+def describe_launches(call, target):
+    launches = []
 
-    def compile_only(*args, **kwargs):
-        kernels.append(run(*args, **kwargs | {"warmup": True}))
+    def record(programs, _y, _z, _stream, kernel, _metadata, _info, _enter, _exit, *arguments):
+        named = dict(zip(kernel.src.fn.arg_names, arguments, strict=True))
+        launches.append(describe(kernel, programs / math.prod(call.shape), named))
 
-    with (
-        launch.pinned(processors, Tuning()),
-        mock.patch.object(launch, "_interpret", launch._run),
-        mock.patch.object(triton.JITFunction, "run", compile_only),
-    ):
-        call.launch()
-    return kernels
+    with pretend(target, record):
+        call.bind()()
+    return launches
 
 
-def describe(kernel):
+def describe(kernel, programs_an_element, arguments):
     if "ptx" not in kernel.asm:
         scratch = re.search(r"\.private_segment_fixed_size:\s*(\d+)", kernel.asm["amdgcn"])
         return {"stack": int(scratch[1]), "shared": kernel.metadata.shared}
-    ptx = kernel.asm["ptx"]
+    ptx, threads = kernel.asm["ptx"], 32 * kernel.metadata.num_warps
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
-        usage = subprocess.check_output(command, text=True)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+        dump = subprocess.check_output(command, text=True)
+    code = re.findall(r"^\s+/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", dump, re.MULTILINE)
+    loops = data_loops(code)
     return {
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "registers": int(re.search(r"REG:(\d+)", dump)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", dump)[1]),
         "shared": kernel.metadata.shared,
         "warps": kernel.metadata.num_warps,
         "loads": access_bits(ptx, "ld"),
@@ -104,6 +92,8 @@ def describe(kernel):
         "asserts": "__assertfail" in ptx,
         # Without a rounding mode, ptxas is free to fuse a product into the next sum.
         "fusable": bool(re.search(r"\bmul\.(ftz\.)?f(32|64)\b", ptx)),
+        "instructions": programs_an_element * threads * issued(code, loops, trips(arguments)),
+        "loops_wait": any(re.search(r"\b(BAR|SHFL)\b", code[at]) for each in loops for at in each),
     }
 
 
@@ -113,7 +103,29 @@ def access_bits(ptx, instruction):
     return [int(count or 1) * int(bits) for count, bits in found]
 
 
+def data_loops(code):
+    """The instructions of each loop that reads data, rather than other programs' summaries."""
+    jumps = [(re.search(r"\bBRA\b.*0x([0-9a-f]+)$", line), at) for at, line in enumerate(code)]
+    loops = [range(int(jump[1], 16) // 16, at + 1) for jump, at in jumps if jump]
+    return [loop for loop in loops if any(re.search(r"LDG(?!\S*STRONG)", code[at]) for at in loop)]
+
+
+def trips(arguments):
+    """How often an average program goes round its loop. The last step lies outside it."""
+    if "count" in arguments:
+        return math.ceil(arguments["count"] / arguments["STEP"])
+    tiling = arguments["TILING"]
+    if not tiling.step:
+        return 0  # the only loop is for a program that has waited too long
+    return math.ceil(arguments["length"] / (tiling.step * tiling.length)) / arguments["splits"] - 1
+
+
+def issued(code, loops, trips):
+    """A thread's instructions, on both sides of every branch. Rare subroutines follow the exit."""
+    end = max(at for at, line in enumerate(code) if line.endswith("EXIT")) + 1
+    return sum(trips if any(at in loop for loop in loops) else 1 for at in range(end))
+
+
 if __name__ == "__main__":
     calls = [Call(op, tuple(shape), *rest) for op, shape, *rest in json.loads(sys.argv[2])]
-    kernels = [list(map(describe, compile_launches(call, sys.argv[1]))) for call in calls]
-    json.dump(kernels, sys.stdout)
+    json.dump([describe_launches(call, sys.argv[1]) for call in calls], sys.stdout)

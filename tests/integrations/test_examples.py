@@ -36,3 +36,12 @@ def test_eager_override(capsys):
 def test_onnx_export(capsys):
     pytest.importorskip("onnxruntime")
     assert "agrees with eager" in run("onnx_export.py", capsys)
+
+
+@pytest.mark.download
+def test_distilgpt2(capsys):
+    pytest.importorskip("transformers")
+    output = run("distilgpt2.py", capsys)
+    errors = re.findall(r"^(?:torch\.ops|module|torch\.compile) .*x +([\d.]+)$", output, re.M)
+    assert len(errors) == 6
+    assert all(0 < float(error) <= 1 for error in errors)

@@ -1,4 +1,4 @@
-"""The Triton back end: four launchers, which the C++ routes import on the first GPU call.
+"""The Triton back end: launchers, which the C++ routes import on the first GPU call.
 
 plan.py chooses how to cut a tensor into tiles, traversal.py walks them, and softmax_kernels.py and
 loss_kernels.py say what to do with each. docs/gpu.md has the whole picture.
@@ -18,6 +18,6 @@ except ModuleNotFoundError as error:
         "torch_softmax_ext needs Triton for GPU tensors: run `pip install triton`", name="triton"
     ) from error
 
-from .launchers import cross_entropy, cross_entropy_backward, softmax, softmax_backward
+from .launchers import cross_entropy, cross_entropy_backward, run, softmax
 
-__all__ = ["cross_entropy", "cross_entropy_backward", "softmax", "softmax_backward"]
+__all__ = ["cross_entropy", "cross_entropy_backward", "run", "softmax"]

@@ -1,111 +1,138 @@
-"""Plans a call and launches its kernel: on the current stream, with no host synchronisation."""
+"""Turns a plan into launches: on the current stream, with no host synchronisation."""
 
 import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from .plan import VECTOR_BYTES, Plan, Tuning, Work, ceil_power, choose
+from .partials import SUMMARY_SIZE, UNWRITTEN
+from .plan import Chip, Plan, Shape, Tuning, Work, ceil_power, choose
 from .tiles import INTERPRETED
-from .traversal import SUMMARY_SIZE
 
-Shape = tuple[int, int, int]  # outer, length, inner
+type Launcher = Callable[..., None]
 
-Grid = tuple[int, int, int]
+REMEMBERED = 1024  # far more shapes than one step of a model has
 
-REMEMBERED = 1024  # plans and launches: far more shapes than one step of a model has
-
-_launches: dict[tuple[Any, ...], Callable[..., None]] = {}
-_pinned: tuple[int, Tuning] | None = None
+_pinned: tuple[Chip, Tuning] | None = None
 _interpreter_lock = threading.Lock()
 
 
-def launch(
-    kernel: Any,
-    shape: Shape,
-    work: Work,
-    device: torch.device,
-    dtype: torch.dtype,
-    arguments: tuple[Any, ...],
-    asserts: bool = False,
-) -> None:
-    """Runs an op that computes in `dtype`: one launch, or two if its rows are split."""
-    tiling, programs, warps = plan_for(shape, work, device)
-    run = _interpret if INTERPRETED or device.type == "cpu" else _run_remembered
-    partials = None
-    if work.summarizes and tiling.splits > 1:
-        size = shape[0] * shape[2] * SUMMARY_SIZE.value * tiling.splits
-        partials = torch.empty(size, dtype=dtype, device=device)
-        first = (*shape, partials, tiling, False, *arguments)
-        run(kernel, (programs, tiling.splits, 1), first, warps, False)
-    final = (*shape, partials, tiling, True, *arguments)
-    run(kernel, (programs, tiling.splits if work.finishes else 1, 1), final, warps, asserts)
-
-
 @functools.lru_cache(maxsize=REMEMBERED)
+def launcher_for(prepare: Callable[..., Launcher], description: tuple[Any, ...]) -> Launcher:
+    return prepare(*description)
+
+
 def plan_for(shape: Shape, work: Work, device: torch.device) -> Plan:
     if _pinned is not None:
-        return choose(*shape, work, *_pinned)
+        return choose(shape, work, *_pinned)
     if device.type == "cpu":
-        return choose(*shape, work, *_interpreter_chip(shape))
-    processors = torch.cuda.get_device_properties(device).multi_processor_count
-    return choose(*shape, work, processors, Tuning())
+        return choose(shape, work, *_interpreter_chip(shape))
+    gpu = torch.cuda.get_device_properties(device)
+    # The exchange has been run on NVIDIA's chips alone.
+    chip = Chip(gpu.multi_processor_count, gpu.warp_size, exchanges=torch.version.hip is None)
+    return choose(shape, work, chip, Tuning())
 
 
 @contextmanager
-def pinned(processors: int, tuning: Tuning) -> Iterator[None]:
+def pinned(chip: Chip, tuning: Tuning) -> Iterator[None]:
     """Plans every launch for this chip and tuning, whatever the device: for sweeps and tests."""
     global _pinned
-    previous, _pinned = _pinned, (processors, tuning)
-    plan_for.cache_clear()
+    previous, _pinned = _pinned, (chip, tuning)
+    launcher_for.cache_clear()
     try:
         yield
     finally:
         _pinned = previous
-        plan_for.cache_clear()
+        launcher_for.cache_clear()
 
 
-def _run_remembered(
-    kernel: Any, grid: Grid, arguments: tuple[Any, ...], warps: int, asserts: bool
-) -> None:
-    """Repeats a launch without Triton's search for the compiled kernel, which costs more than it.
+def bind_traversal(
+    kernel: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    shape: Shape,
+    work: Work,
+    plan: Plan,
+    settings: tuple[Any, ...],
+    asserts: bool = False,
+) -> Launcher:
+    """Runs a kernel of traversal.py that computes in `dtype`: in one launch, or in two.
 
-    Of a tensor, only its device, dtype and alignment can change which kernel that search finds.
+    The launcher takes the kernel's arguments before `partials`. `settings` are those after FINAL.
     """
-    traits = [
-        (a.device, a.dtype, a.data_ptr() % VECTOR_BYTES) if hasattr(a, "data_ptr") else a
-        for a in arguments
-    ]
-    key = (kernel.fn, grid, warps, asserts, *traits)
-    if repeat := _launches.get(key):
-        repeat(*arguments, *(None,) * (len(kernel.params) - len(arguments)))  # every default
-        return
-    if len(_launches) >= REMEMBERED:
-        _launches.clear()
-    _launches[key] = _run(kernel, grid, arguments, warps, asserts)[grid]
+    tiling, groups, splits, chunk, warps = plan
+    programs, sizes = groups * splits, (*shape, splits, chunk)
+    if splits == 1 or not work.summarizes:
+        fixed = None, *sizes, tiling, True, *settings
+        return bind(kernel, device, programs, warps, fixed, asserts)
+
+    size = programs * SUMMARY_SIZE.value * tiling.inner
+    bits = torch.int64 if dtype == torch.float64 else torch.int32
+    if not tiling.step:
+        only = bind(kernel, device, programs, warps, (*sizes, tiling, True, *settings), asserts)
+        return lambda *arguments: only(
+            *arguments, torch.full((size,), UNWRITTEN.value, dtype=bits, device=device)
+        )
+
+    first = bind(kernel, device, programs, warps, (*sizes, tiling, False, *settings))
+    if not work.finishes:  # then one program folds a row's summaries
+        programs, tiling = groups, replace(tiling, chunked=False)
+    final = bind(kernel, device, programs, warps, (*sizes, tiling, True, *settings), asserts)
+
+    def launch_twice(*arguments: Any) -> None:
+        partials = torch.empty(size, dtype=bits, device=device)
+        first(*arguments, partials)
+        final(*arguments, partials)
+
+    return launch_twice
 
 
-def _run(kernel: Any, grid: Grid, arguments: tuple[Any, ...], warps: int, asserts: bool) -> Any:
-    """Launches through Triton's dispatch, and returns the compiled kernel."""
+def bind(
+    kernel: Any,
+    device: torch.device,
+    programs: int,
+    warps: int,
+    fixed: tuple[Any, ...],
+    asserts: bool = False,
+) -> Launcher:
+    """A launcher that takes the arguments before the `fixed` ones.
+
+    Triton's search for the compiled kernel costs more than a launch, so only the first call makes
+    it. Later calls must have tensors of the same dtypes and alignment.
+    """
     # Triton drops device assertions unless `debug` is on, and then adds its own unless told not to.
-    return kernel.run(
-        *arguments,
-        grid=grid,
-        warmup=False,
-        num_warps=warps,
-        enable_fp_fusion=False,
-        debug=asserts,
-        sanitize_overflow=False,
-    )
+    options = {"enable_fp_fusion": False, "debug": asserts, "sanitize_overflow": False}
+    search = functools.partial(kernel[(programs,)], num_warps=warps, **options)
+    if is_interpreted(device):
+        return lambda *arguments: _interpret(search, *arguments, *fixed)
+    stream_of, index = triton.runtime.driver.active.get_current_stream, device.index
+    found = None
+
+    def launch(*arguments: Any) -> None:
+        nonlocal found
+        if found is None:
+            compiled = search(*arguments, *fixed)
+            found = compiled.run, compiled.function, compiled.packed_metadata
+        else:
+            run, function, metadata = found
+            stream = stream_of(index)
+            run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments, *fixed)
+
+    return launch
 
 
-def _interpret(*launch_arguments: Any) -> None:
+def is_interpreted(device: torch.device) -> bool:
+    return bool(INTERPRETED) or device.type == "cpu"
+
+
+def _interpret(launch: Launcher, *arguments: Any) -> None:
     import numpy
 
     if not INTERPRETED or isinstance(tl.sum, triton.JITFunction):
@@ -115,12 +142,11 @@ def _interpret(*launch_arguments: Any) -> None:
     # The interpreter keeps its state in globals, and NumPy warns of every infinity.
     with _interpreter_lock, numpy.errstate(all="ignore"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
-        _run(*launch_arguments)
+        launch(*arguments)
 
 
-def _interpreter_chip(shape: Shape) -> tuple[int, Tuning]:
+def _interpreter_chip(shape: Shape) -> tuple[Chip, Tuning]:
     """The interpreter pays by the tile: it gets a tiny chip, and tiles that grow with the data."""
-    outer, length, inner = shape
-    tile = min(max(ceil_power(outer * length * inner) // 4, 512), 2**18)
-    step = max(tile // 2, Tuning.step)
-    return 2, Tuning(tile=tile, ragged_tile=tile, step=step, row_step=step, split_programs=1)
+    threads = min(max(ceil_power(shape.outer * shape.length * shape.inner) // 16, 64), 2**15)
+    tuning = Tuning(1, threads, 2**15, 2**13, 2**13, programs=1)
+    return Chip(processors=2, warp=threads, exchanges=False), tuning

@@ -1,139 +1,147 @@
-"""The four entry points, which turn an op's arguments into a launch.
+"""The entry point, and how each op's call becomes launches.
 
-The C++ routes have checked the arguments, allocated the outputs and made the device current. Data
-tensors lie in memory as one dense (outer, length, inner) block, and are not empty.
-
-Dynamo is kept out: when an op runs eagerly beside compiled code, it would trace these functions.
+The C++ routes have checked the arguments, allocated the outputs and made the device current, and no
+tensor is empty. They pass a description of the call, which holds everything but the tensors'
+addresses and `scale`. It is turned into a launcher once, so a repeated call only looks that up.
 """
 
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .launch import Shape, launch
-from .loss_kernels import loss_kernel
-from .plan import VECTOR_BYTES, Work
+from .launch import Launcher, bind, bind_traversal, launcher_for, plan_for
+from .loss_kernels import loss_kernel, reduce_loss_kernel
+from .operands import Form, Geometry
 from .softmax_kernels import softmax_kernel
 
-# (mask, sizes, mask_strides, query_strides): `sizes` splits the rows, and ends with the length.
-Masking = tuple[Tensor | None, Sequence[int], Sequence[int], Sequence[int] | None]
+REDUCE_THREADS = 512  # of the one program that adds up a loss
 
 
-class Loss(NamedTuple):
-    """What both directions of a loss are given. The data may be some of the classes."""
-
-    stats: Tensor
-    input: Tensor
-    target: Tensor
-    weight: Tensor | None
-    outer: int
-    length: int
-    inner: int
-    ignore_index: int
-    smoothing: float
-    first_class: int
-    classes: int
+@torch.compiler.disable  # or an op that runs eagerly beside compiled code would be traced from here
+def run(prepare: Any, description: tuple[Any, ...], *arguments: Any) -> None:
+    launcher_for(prepare, description)(*arguments)
 
 
-@torch.compiler.disable
 def softmax(
-    output: Tensor,
-    input: Tensor,
-    outer: int,
-    length: int,
-    inner: int,
+    device: torch.device,
+    shape: tuple[int, int, int],
+    sizes: tuple[int, ...],
+    forms: tuple[Any, ...],
+    queries: tuple[int, ...] | None,
     log: bool,
-    scale: float,
     safe: bool,
-    masking: Masking | None,
-) -> None:
-    _softmax((output, input, None, scale, log, safe), (outer, length, inner), masking)
-
-
-@torch.compiler.disable
-def softmax_backward(
-    result: Tensor,
-    grad: Tensor,
-    output: Tensor,
-    outer: int,
-    length: int,
-    inner: int,
-    log: bool,
-    scale: float,
-    safe: bool,
-    masking: Masking | None,
-) -> None:
-    _softmax((result, output, grad, scale, log, safe), (outer, length, inner), masking)
-
-
-@torch.compiler.disable
-def cross_entropy(losses: Tensor, weights: Tensor, *fields: Any) -> None:
-    loss = Loss(*fields)
-    target = loss.target
-    if target.is_cpu and not target.is_floating_point():  # the interpreter skips device assertions
-        unknown = target[((target < 0) | (target >= loss.classes)) & (target != loss.ignore_index)]
-        if unknown.numel():
-            raise IndexError(f"target {unknown[0]} is out of range for {loss.classes} classes")
-    _loss(loss, (losses, weights), None)
-
-
-@torch.compiler.disable
-def cross_entropy_backward(result: Tensor, grad: Tensor, *fields: Any) -> None:
-    loss = Loss(*fields)
-    total_weight = None
-    if loss.smoothing and loss.weight is not None and not loss.target.is_floating_point():
-        total_weight = loss.weight.sum()
-    _loss(loss, (result, None, grad, int(grad.numel() > 1), total_weight), result)
-
-
-def _loss(loss: Loss, own_arguments: tuple[Any, ...], gradient: Tensor | None) -> None:
-    input, target, stats, smoothing = loss.input, loss.target, loss.stats, loss.smoothing
-    soft = target.is_floating_point()
-    dense = soft or smoothing > 0
-    data, held = (input, target) if soft else (input,), 2 if dense else 1
-    if gradient is None:
-        work = _work(data, held, stats.dtype, finishes=False)
-    else:
-        work = _work((*data, gradient), held, stats.dtype, summarizes=soft)
-    shares = 1.0 - smoothing, smoothing / loss.classes, dense
-    labelling = loss.ignore_index, loss.first_class, loss.classes
-    arguments = input, target, loss.weight, stats, *labelling, *shares, *own_arguments
-    shape = loss.outer, loss.length, loss.inner
-    launch(loss_kernel, shape, work, input.device, stats.dtype, arguments, asserts=gradient is None)
-
-
-def _softmax(arguments: tuple[Any, ...], shape: Shape, masking: Masking | None) -> None:
-    result, source, grad, _, log, _ = arguments
+) -> Launcher:
+    """Takes (result, source, grad, mask, scale): the forward pass, or with `grad` the backward."""
+    geometry = Geometry(shape, sizes)
+    result, source, grad, mask = (form and Form(*form) for form in forms)
     dtype = torch.float64 if torch.float64 in (result.dtype, source.dtype) else torch.float32
-    data = (result, source) if grad is None else (result, source, grad)
-    # The precise exp of a float32 softmax holds a logit beside its exponential.
-    held = 2 if grad is not None or (result.dtype == torch.float32 and not log) else 1
-    if masking is not None:
-        mask, sizes, mask_strides, query_strides = masking
-        held *= 2  # for the mask, or for a condition on each element
-        strides = step = vector = None
-        if mask is not None:
-            strides, step = _of_rows(mask_strides, 0), mask_strides[-1]
-            vector = math.gcd(VECTOR_BYTES, *strides)
-        queries = None if query_strides is None else _of_rows(query_strides, 0)
-        arguments += (_of_rows(sizes, 1), mask, strides, step, vector, queries)
-    launch(softmax_kernel, shape, _work(data, held, dtype), result.device, dtype, arguments)
+    held = 1 if grad is None else 2
+    work = geometry.work([form for form in (result, source, grad) if form], held, dtype)
+    plan = plan_for(geometry.shape, work, device)
+    layouts = map(geometry.layout, (source, grad, mask))
+    settings = geometry.outer_sizes[1:], *layouts, queries and queries[:-1], log, safe
+    return bind_traversal(softmax_kernel, device, dtype, geometry.shape, work, plan, settings)
 
 
-def _of_rows(values: Sequence[int], single: int) -> tuple[int, ...]:
-    """The entries for the dims that number the rows. A single row is given one such dim."""
-    return tuple(values[:-1]) or (single,)
+def cross_entropy(
+    device: torch.device,
+    shape: tuple[int, int, int],
+    sizes: tuple[int, ...],
+    forms: tuple[Any, ...],
+    mean: bool,
+    *options: Any,
+) -> Launcher:
+    """Takes (input, target, weight, stats, losses, sums, total, divisor).
+
+    Either `losses` or `total` is None. `sums` is room for two numbers a row.
+    """
+    rows, groups = _loss_rows(device, Geometry(shape, sizes), forms[:4], None, None, *options)
+    fixed = groups, mean, 4 * REDUCE_THREADS
+    reduce = bind(reduce_loss_kernel, device, 1, REDUCE_THREADS // 32, fixed)
+
+    def launch(
+        input: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        stats: Tensor,
+        losses: Tensor | None,
+        sums: Tensor,
+        total: Tensor | None,
+        divisor: Tensor,
+    ) -> None:
+        rows(input, target, weight, stats, losses, sums, None, None, None)
+        reduce(sums, total, divisor)
+
+    if device.type != "cpu" or forms[1][0].is_floating_point:
+        return launch
+    ignore_index, _, _, classes = options
+
+    def check_and_launch(input: Tensor, target: Tensor, *rest: Any) -> None:
+        labels = target.long()  # the interpreter skips device assertions
+        unknown = labels[((labels < 0) | (labels >= classes)) & (labels != ignore_index)]
+        if unknown.numel():
+            raise IndexError(f"target {unknown[0]} is out of range for {classes} classes")
+        launch(input, target, *rest)
+
+    return check_and_launch
 
 
-def _work(data: Sequence[Tensor], held: int, dtype: torch.dtype, **passes: bool) -> Work:
-    """The work of an op that holds `held` values of `dtype` for each element of the data."""
-    itemsize = addresses = 0
-    for tensor in data:
-        itemsize = max(itemsize, tensor.itemsize)
-        addresses |= tensor.data_ptr()
-    # A float64 value takes two registers, and its exp as many again.
-    registers = held * (4 if dtype == torch.float64 else 1)
-    return Work(itemsize, registers, addresses % VECTOR_BYTES == 0, **passes)
+def cross_entropy_backward(
+    device: torch.device,
+    shape: tuple[int, int, int],
+    sizes: tuple[int, ...],
+    forms: tuple[Any, ...],
+    grad_stride: int,
+    *options: Any,
+) -> Launcher:
+    """Takes (input, target, weight, stats, result, grad, divisor). Only a mean has a divisor."""
+    geometry, result = Geometry(shape, sizes), Form(*forms[4])
+    rows, _ = _loss_rows(device, geometry, forms[:4], result, grad_stride, *options)
+    _, smoothing, _, _ = options
+    sums_weights = smoothing and not forms[1][0].is_floating_point
+
+    def launch(
+        input: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        stats: Tensor,
+        result: Tensor,
+        grad: Tensor,
+        divisor: Tensor | None,
+    ) -> None:
+        total = weight.sum(dtype=stats.dtype) if sums_weights and weight is not None else None
+        rows(input, target, weight, stats, result, None, grad, divisor, total)
+
+    return launch
+
+
+def _loss_rows(
+    device: torch.device,
+    geometry: Geometry,
+    forms: tuple[Any, ...],
+    gradient: Form | None,
+    grad_stride: int | None,
+    ignore_index: int,
+    smoothing: float,
+    first_class: int,
+    classes: int,
+) -> tuple[Launcher, int]:
+    """Either direction's launcher of `loss_kernel`, and its number of groups of rows."""
+    input, target, _, stats = (form and Form(*form) for form in forms)
+    soft = target.dtype.is_floating_point
+    dense = soft or smoothing > 0
+    data, held = [input, target] if soft else [input], 2 if dense else 1
+    if gradient is None:
+        lead, work = input, geometry.work(data, held, stats.dtype, finishes=False)
+    else:
+        lead, work = gradient, geometry.work([*data, gradient], held, stats.dtype, summarizes=soft)
+    plan = plan_for(geometry.shape, work, device)
+    layouts = geometry.layout(lead), geometry.layout(input, lead), geometry.layout(target, lead)
+    labelling = ignore_index, first_class, classes
+    shares = 1.0 - smoothing, smoothing / classes, dense
+    settings = geometry.outer_sizes[1:], *layouts, *labelling, *shares, grad_stride
+    launcher = bind_traversal(
+        loss_kernel, device, stats.dtype, geometry.shape, work, plan, settings, gradient is None
+    )
+    return launcher, plan.groups

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .arithmetic import LN2, exp, expm1, fold_exponentials, fold_sums, log1p, sum_both
-from .tiles import Rows, Tile, claim, read, widen, write
+from .arithmetic import LN2, exp, expm1, log1p
+from .folds import fold_exponentials, fold_sums, spread, total
+from .tiles import SHAPE, Layout, Operand, Rows, Tile, claim, locate, narrow, only, read, widen, write
 from .traversal import traverse
 
 
@@ -24,10 +25,9 @@ class Labels(NamedTuple):
 
 
 class Job(NamedTuple):
-    input: tl.tensor
-    target: tl.tensor
+    input: Operand
+    probabilities: Operand  # None for class targets
     labels: Labels
-    wanted: tl.tensor  # the rows to read
     weight: tl.tensor  # None, or the weight of each column
     confidence: tl.tensor
     floor: tl.tensor  # smoothing / classes
@@ -50,8 +50,8 @@ def load_labels(
     kept = rows.exists
     column = tl.full(rows.exists.shape, -1, tl.int32)
     label_weight = tl.full(rows.exists.shape, 1, DTYPE)
-    if target.dtype.element_ty == tl.int64:
-        label = tl.load(target + rows.number, rows.exists)
+    if target.dtype.element_ty.is_int():
+        label = tl.load(target + rows.number, rows.wanted).to(tl.int64)
         kept &= label != ignore_index
         known = (label >= 0) & (label < classes)
         tl.device_assert(known | ~kept, "cross_entropy: target is out of range")
@@ -59,55 +59,61 @@ def load_labels(
         column = label - first_class
         column = tl.where(kept & (column >= 0) & (column < rows.length), column, -1)
         if weight is not None:
-            label_weight = tl.load(weight + label, kept)
+            label_weight = widen(tl.load(weight + label, kept), DTYPE)
     return Labels(kept, column.to(rows.length.dtype), tl.where(kept, label_weight, 0))
 
 
 @triton.jit
 def load_scores(job: Job, tile: Tile, CACHE: tl.constexpr) -> tl.tuple:
-    """The logits and their shares."""
-    wanted, valid = job.wanted, tile.valid & job.labels.kept
-    x = read(job.input, tile, wanted, job.dtype, CACHE)
-    if job.target.dtype.element_ty == tl.int64:
+    """The logits and their shares. In a row that is not kept, they may be anything."""
+    x = read(job.input, tile, tile.inside, job.dtype, CACHE)
+    if job.probabilities is None:
         chosen = tile.lanes == job.labels.column - tile.leads
         shares = tl.where(chosen, job.confidence * job.labels.weight, 0)
         if job.dense:
             shares += weigh(job, tile, job.floor)
     else:
-        probabilities = read(job.target, tile, wanted, job.dtype, CACHE)
+        probabilities = read(job.probabilities, tile, tile.inside, job.dtype, CACHE)
         shares = weigh(job, tile, job.confidence * probabilities + job.floor)
-    return tl.where(valid, x, -float("inf")), tl.where(valid, shares, 0)
+    return tl.where(tile.inside, x, -float("inf")), tl.where(tile.inside, shares, 0)
 
 
 @triton.jit
 def weigh(job: Job, tile: Tile, shares: tl.tensor) -> tl.tensor:
     if job.weight is not None:
-        shares *= tl.load(job.weight + tile.leads + tile.lanes, tile.inside)
+        shares *= widen(tl.load(job.weight + tile.leads + tile.lanes, tile.inside), job.dtype)
     return shares
 
 
 @triton.jit
 def summarize_scores(job: Job, values: tl.tuple) -> tl.tuple:
-    x, shares = values
-    return fold_scores(job, (x, None, shares, None))
+    zero = tl.zeros((), job.dtype)
+    return values[0], zero, values[1], zero
 
 
 @triton.jit
-def fold_scores(job: Job, parts: tl.tuple) -> tl.tuple:
+def fold_scores(job: Job, summaries: tl.tuple, WIDTH: tl.constexpr) -> tl.tuple:
     """(peak, rest) and, if dense, sum(t) and sum(t * (peak - x)): sums that cannot cancel."""
-    summary = fold_exponentials(parts[0], parts[1], True, False)
+    folded = fold_exponentials(summaries, WIDTH, True, False)
     if job.dense:
-        masses = parts[2]
-        spreads = tl.where(masses == 0, 0, masses * (summary[0][:, :, None] - parts[0]))
-        if parts[3] is not None:
-            spreads += parts[3]
-        summary += sum_both(masses, spreads)
-    return summary
+        gaps = [weighted_gap(summary, folded[0]) for summary in summaries]
+        folded += (total([summary[2] for summary in summaries], WIDTH), total(gaps, WIDTH))
+    return folded
+
+
+@triton.jit
+def weighted_gap(summary: tl.tuple, peak: tl.tensor) -> tl.tensor:
+    """A summary's sum(t * (peak - x)), for a peak that may be above its own."""
+    mass = summary[2]
+    gap = tl.where(mass == 0, 0, mass * (spread(peak, summary[0]) - summary[0]))
+    if len(summary[3].shape) > 0:
+        gap += summary[3]
+    return gap
 
 
 @triton.jit
 def summarize_shares(job: Job, values: tl.tuple) -> tl.tuple:
-    return (tl.sum(values[1], 2),)
+    return (values[1],)
 
 
 @triton.jit
@@ -125,99 +131,84 @@ def finish_scores(
     write(result, tile, tl.where(job.labels.kept, slope * grad, 0), CACHE)
 
 
-@triton.jit
-def load_nothing(job: tl.tuple, tile: Tile, CACHE: tl.constexpr) -> tl.tensor:
-    return tl.zeros(tile.valid.shape, tl.float32)
-
-
-@triton.jit
-def finish_ignored(
-    job: tl.tuple, tile: Tile, zeros: tl.tensor, summary: tl.tuple, CACHE: tl.constexpr
-) -> None:
-    write(job[0], tile, zeros, CACHE)
-
-
-@triton.jit(do_not_specialize=["outer", "length", "inner", "ignore_index", "classes"])
+@triton.jit(do_not_specialize=[*SHAPE, "ignore_index", "classes"])
 def loss_kernel(
-    outer: tl.tensor,
-    length: tl.tensor,
-    inner: tl.tensor,
-    partials: tl.tensor,
-    TILING: tl.constexpr,
-    FINAL: tl.constexpr,
     input: tl.tensor,
     target: tl.tensor,
     weight: tl.tensor,
     stats: tl.tensor,
+    result: tl.tensor,
+    sums: tl.tensor,
+    grad: tl.tensor,
+    divisor: tl.tensor,
+    total_weight: tl.tensor,
+    partials: tl.tensor,
+    outer: tl.tensor,
+    length: tl.tensor,
+    inner: tl.tensor,
+    splits: tl.tensor,
+    chunk: tl.tensor,
+    TILING: tl.constexpr,
+    FINAL: tl.constexpr,
+    sizes: tl.tuple,
+    lead_layout: Layout,
+    input_layout: Layout,
+    target_layout: Layout,
     ignore_index: tl.tensor,
     first_class: tl.tensor,
     classes: tl.tensor,
     confidence: tl.float64,
     floor: tl.float64,
     DENSE: tl.constexpr,
-    result: tl.tensor,
-    weights: tl.tensor = None,
-    grad: tl.tensor = None,
-    GRAD_STRIDE: tl.constexpr = None,
-    total_weight: tl.tensor = None,
+    GRAD_STRIDE: tl.constexpr,
 ) -> None:
-    """The forward pass, whose result is each row's loss, or with `grad` the backward."""
+    """The forward pass, or with `grad` the backward.
+
+    Forward, the lead is the input. Each program adds up its rows' losses and weights in `sums`, and
+    `result` is None or each row's loss. Backward, the lead is the result, which is the gradient.
+    """
     DTYPE: tl.constexpr = stats.dtype.element_ty
     FORWARD: tl.constexpr = grad is None
-    rows = claim(outer, length, inner, TILING)
+    LABELLED: tl.constexpr = target.dtype.element_ty.is_int()
+    shape = outer, length, inner, splits, chunk
+    rows = claim(input if FORWARD else result, lead_layout, sizes, shape, TILING)
     labels = load_labels(rows, target, weight, ignore_index, first_class, classes, DTYPE)
+    if LABELLED and TILING.inner == 1:  # in columns, a vector spans several rows
+        rows = only(rows, labels.kept)
+    logits = locate(input, input_layout, sizes, rows)
     sure, even = tl.full((), confidence, DTYPE), tl.full((), floor, DTYPE)
     peaks = stats + rows.number
     log_totals = peaks + outer.to(tl.int64) * inner
-
-    # With class targets the backward pass knows sum(t) already, and has nothing to summarize.
-    LABELLED: tl.constexpr = target.dtype.element_ty == tl.int64
-    if LABELLED and TILING.inner == 1:  # noqa: SIM102 (this much is decided when compiling)
-        if tl.max(labels.kept.to(tl.int32)) == 0:
-            if not FORWARD:
-                traverse(
-                    (result,),
-                    rows,
-                    partials,
-                    TILING,
-                    FINAL,
-                    load_nothing,
-                    None,
-                    None,
-                    finish_ignored,
-                )
-            elif FINAL:
-                outputs = result + rows.number, weights + rows.number, peaks, log_totals
-                for k in tl.static_range(len(outputs)):
-                    tl.store(outputs[k], 0, rows.exists)
-            return
 
     backward = None
     if not FORWARD:
         mass = labels.weight
         if total_weight is not None:
             mass = sure * labels.weight + even * tl.load(total_weight)
-        row_grad = tl.load(grad + rows.number * GRAD_STRIDE, labels.kept)
-        peak, log_total = tl.load(peaks, labels.kept), tl.load(log_totals, labels.kept)
+        row_grad = widen(tl.load(grad + rows.number * GRAD_STRIDE, rows.exists), DTYPE)
+        if divisor is not None:
+            row_grad /= tl.load(divisor)
+        peak, log_total = tl.load(peaks, rows.exists), tl.load(log_totals, rows.exists)
         likely = tl.where(log_total < LN2, peak, float("nan"))
-        backward = result, row_grad, peak, log_total, likely, expm1(-log_total), mass
-    elif not DENSE:
-        offsets = rows.start + (labels.column - rows.head).to(tl.int64) * rows.stride
-        chosen = widen(tl.load(input + offsets, labels.column >= 0), DTYPE)
+        gradient = locate(result, None, sizes, rows)
+        backward = gradient, row_grad, peak, log_total, likely, expm1(-log_total), mass
+    elif FINAL and not DENSE:
+        offsets = (labels.column - rows.head).to(tl.int64) * logits.step
+        chosen = widen(tl.load(logits.start + offsets, labels.column >= 0), DTYPE)
 
+    # With class targets the backward pass knows sum(t) already, and has nothing to summarize.
     summary = traverse(
         Job(
-            input,
-            target,
+            logits,
+            None if LABELLED else locate(target, target_layout, sizes, rows),
             labels,
-            labels.kept if TILING.inner == 1 else rows.exists,  # a vector spans several columns
             None if weight is None else weight + first_class,
             sure,
             even,
             backward,
             DENSE,
             DTYPE,
-            result.dtype.element_ty.primitive_bitwidth > 16 or DTYPE.is_fp64(),
+            FORWARD or input.dtype.element_ty.primitive_bitwidth > 16 or DTYPE.is_fp64(),
         ),
         rows,
         partials,
@@ -237,7 +228,31 @@ def loss_kernel(
             # A class with a weight of zero adds nothing, even at a logit of -inf.
             loss = labels.weight * (log_total + tl.where(labels.weight == 0, 0, peak - chosen))
             loss = tl.where(labels.column >= 0, loss, 0)
-        tl.store(result + rows.number, tl.where(labels.kept, loss, 0), rows.exists)
-        tl.store(weights + rows.number, labels.weight, rows.exists)
+        loss = tl.where(labels.kept, loss, 0)
+        if result is not None:
+            tl.store(result + rows.number, narrow(loss, result), rows.exists)
         tl.store(peaks, tl.where(labels.kept, peak, 0), rows.exists)
         tl.store(log_totals, tl.where(labels.kept, log_total, 0), rows.exists)
+        tl.store(sums + rows.group, tl.sum(loss))
+        tl.store(sums + tl.num_programs(0) + rows.group, tl.sum(labels.weight))
+
+
+@triton.jit(do_not_specialize=["count"])
+def reduce_loss_kernel(
+    sums: tl.tensor,
+    result: tl.tensor,
+    divisor: tl.tensor,
+    count: tl.tensor,
+    MEAN: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """One program adds up the sums of the others. `result` is None if there is no reduction."""
+    loss, weight = tl.zeros((STEP,), tl.float64), tl.zeros((STEP,), tl.float64)
+    for first in range(0, count, STEP):
+        at = first + tl.arange(0, STEP)
+        loss += tl.load(sums + at, at < count, 0)
+        weight += tl.load(sums + count + at, at < count, 0)
+    total_loss, total_weight = tl.sum(loss), tl.sum(weight)
+    tl.store(divisor, total_weight)
+    if result is not None:
+        tl.store(result, narrow(total_loss / total_weight if MEAN else total_loss, result))

@@ -1,4 +1,4 @@
-"""Chooses how a tensor is cut into tiles. Plain Python: a function of shape, dtype and device."""
+"""Chooses how a tensor is cut into tiles. Plain Python: a function of shape, dtype and chip."""
 
 import math
 from dataclasses import dataclass
@@ -6,42 +6,34 @@ from typing import NamedTuple
 
 VECTOR_BYTES = 16  # the widest load or store of one thread
 FAR_STEPS = 8  # a step can cost a running sum 2 of the 32 units of error that it is allowed
-MAX_SPLITS = 2**15  # a grid's second axis stops at 65,535
 HUGE = 2**30  # counts up to this stay within int32 when they are rounded up to whole tiles
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """Every tuning constant. Tile sizes count 32-bit registers: one a float32 value.
+    """Every tuning constant. benchmarks/gpu_sweep.py times other values of each."""
 
-    They are reasoned from an H100's resources, not timed; benchmarks/gpu_sweep.py times them.
-    """
-
-    # Short rows share a tile this big: four warps, each thread with several loads in flight.
-    tile: int = 4096
-    # Short ragged rows get one warp, whose threads then hold more of the body for each loose end.
-    ragged_tile: int = 1024
-    # The largest tile: half of a multiprocessor's registers. Anything longer is read twice.
-    resident: int = 32768
-    # A step along a long row. Two such programs fill a multiprocessor, which keeps few enough
-    # rows in flight for their second read to hit L2.
-    row_step: int = 16384
-    # A step along long columns or a split row, where more and smaller programs are wanted.
-    step: int = 8192
-    # Registers of data in a thread; with its addresses and masks that makes about 64.
-    per_thread: int = 32
-    # The most threads that AMD allows; NVIDIA's threads may then have 128 registers each.
-    max_warps: int = 16
-    # Rows that are not whole vectors go ragged above this length times the square of the vector
-    # that does divide them. Shorter ones would be mostly shared vectors, stored by element.
-    ragged_above: int = 16
-    # A tile of columns is a cache line wide, and narrows to a memory sector to stay in registers.
+    registers: int = 32
+    threads: int = 128
+    max_threads: int = 512
+    chunk_threads: int = 256
+    row_threads: int = 8
+    ragged_above: int = 256
     line_bytes: int = 128
     sector_bytes: int = 32
-    # Splitting takes a second launch, which costs about as much as this many steps.
-    split_above: int = 4
-    # A split aims at this many programs a multiprocessor: as many as it can hold at once.
-    split_programs: int = 4
+    programs: int = 4
+
+
+class Shape(NamedTuple):
+    outer: int
+    length: int
+    inner: int
+
+
+class Chip(NamedTuple):
+    processors: int
+    warp: int  # threads
+    exchanges: bool  # whether programs may wait for each other's summaries
 
 
 class Work(NamedTuple):
@@ -49,82 +41,156 @@ class Work(NamedTuple):
 
     itemsize: int  # of its widest data tensor
     registers: int  # that one element holds between the load and the finish; a power of two
-    aligned: bool  # whether every data tensor starts on a vector
+    vector: int  # the most elements to a load that the tensors' addresses and strides allow
+    alike: bool  # whether the data tensors are all dense and start on a vector
     summarizes: bool = True  # if not, its elements are independent
     finishes: bool = True  # if not, it writes only a few numbers for each row
+
+
+class Team(NamedTuple):
+    """How the threads of a program share its rows."""
+
+    vector: int  # elements to one load
+    ragged: bool  # rows start anywhere in a vector
+    across: int  # threads along `inner`
+    along: int  # threads along the length
+    threads: int  # in all; the rest take further rows
+    tiles: int  # the most vectors that a thread holds at once
+    steps: int = 0  # that a program takes along the length; 0 for no loop
 
 
 @dataclass(frozen=True)
 class Tiling:
     """The part of a plan that is compiled into the kernel, so it holds no exact size."""
 
-    outer: int  # the tile's extent along each axis
+    outer: int  # a tile's extent along each axis
     inner: int
     length: int
-    vector: int  # elements to one load
-    ragged: bool  # rows start anywhere in a vector
-    looped: bool  # a row takes several tiles, and is read twice
-    splits: int  # programs that share a row
+    threads: int  # along the length
+    vector: int
+    ragged: bool
+    step: int  # tiles in each step of the loop, or 0 if the chunk stays in registers
+    last: int  # tiles in the last step, or in all
+    whole: int  # how many of those lie inside every row
+    chunked: bool  # several programs share a row
+    splits: int  # room for their summaries
     far: bool  # a program takes so many steps that their rounding errors would show
     huge: bool  # row and column numbers need int64; memory offsets always have it
 
 
 class Plan(NamedTuple):
     tiling: Tiling
-    programs: int  # for each split
+    groups: int  # of rows
+    splits: int  # programs for each group
+    chunk: int  # elements of a row for each of those
     warps: int
 
 
-def choose(
-    outer: int, length: int, inner: int, work: Work, processors: int, tuning: Tuning
-) -> Plan:
-    """The plan for an (outer, length, inner) tensor on a chip with that many multiprocessors."""
-    widest = VECTOR_BYTES // work.itemsize if work.aligned else 1
-    vector = math.gcd(widest, length if inner == 1 else inner)
-    ragged = inner == 1 and vector < widest and length > tuning.ragged_above * vector**2
-    if ragged:
-        vector = widest
-    # Elements that are loaded one by one each need an address and a mask too.
-    registers = work.registers * (2 if vector < min(widest, 4) or not work.aligned else 1)
-    if vector == 1 and inner > 1:  # and in columns, that address is not a constant step away
-        registers = max(registers, 4)
-    tile = (tuning.ragged_tile if ragged else tuning.tile) // registers
-    twice = work.summarizes and work.finishes  # or big tiles would save no second read
-    resident = (tuning.resident if twice else tuning.step) // registers
-    if inner > 1 and twice:  # each thread also keeps the summaries of several columns
-        resident //= 2
+def choose(shape: Shape, work: Work, chip: Chip, tuning: Tuning) -> Plan:
+    team = (for_rows if shape.inner == 1 else for_columns)(shape, work, tuning)
+    if tiles_for(shape, team) > team.tiles and work.summarizes:
+        team = for_long(shape, work, team, chip, tuning)
+    return cut(shape, team, chip)
 
-    along = ceil_power((length // vector + 2) * vector if ragged else length)
-    line = min(ceil_power(inner), tuning.line_bytes // work.itemsize)
-    sector = min(ceil_power(inner), tuning.sector_bytes // work.itemsize)
-    looped = along * sector > resident
-    if looped:
-        across = line
-        along = tuning.step // registers // across
-        if inner == 1 and twice:
-            # In a loop, a pair of 16-bit values that were loaded as vectors shares one register.
-            packed = registers == 2 and work.itemsize == 2 and work.aligned
-            along = tuning.row_step // (1 if packed else registers)
-    else:
-        across = min(ceil_power(inner), max(tile // along, line), resident // along)
-    stacked = 1 if looped else max(1, tile // (along * across))
-    programs = ceil_div(outer, stacked) * ceil_div(inner, across)
 
-    splits = 1
-    idle = programs < processors * (1 if inner == 1 and twice else tuning.row_step // tuning.step)
-    if looped and not work.summarizes:
-        splits = min(floor_power(ceil_div(length, along)), MAX_SPLITS)
-    elif looped and idle and length > along * tuning.split_above:
-        along = tuning.step // registers // across
-        wanted = ceil_power(ceil_div(processors * tuning.split_programs, programs))
-        # Every split has a step to take, and their summaries together fit in one tile.
-        splits = min(wanted, floor_power(length // along), along, MAX_SPLITS)
+def for_rows(shape: Shape, work: Work, tuning: Tuning) -> Team:
+    widest = VECTOR_BYTES // work.itemsize
+    whole = math.gcd(work.vector, shape.length) == widest
+    ragged = not whole and work.alike and work.finishes and shape.length > tuning.ragged_above
+    vector = widest if whole or ragged else 1
+    tiles = max(1, tuning.registers // work.registers // vector)
+    vectors = shape.length // vector
+    along = ceil_power(ceil_div(vectors, tiles * (1 if work.finishes else FAR_STEPS)))
+    few = ceil_power(vectors if vector > 1 else ceil_div(vectors, 4))
+    along = max(along, min(few, tuning.row_threads), vector if ragged else 1)
+    if along > (tuning.max_threads if work.summarizes and work.finishes else tuning.chunk_threads):
+        along = tuning.chunk_threads
+    return Team(vector, ragged, 1, along, max(along, tuning.threads), tiles)
 
-    warps = stacked * across * along * registers // (32 * tuning.per_thread)
-    far = length > along * splits * FAR_STEPS
-    huge = max(outer * inner, length) > HUGE
-    tiling = Tiling(stacked, across, along, vector, ragged, looped, splits, far, huge)
-    return Plan(tiling, programs, min(max(warps, 1), tuning.max_warps))
+
+def for_columns(shape: Shape, work: Work, tuning: Tuning) -> Team:
+    held = max(1, tuning.registers // work.registers)
+    wanted = max(4 // work.itemsize, floor_power(max(1, held // shape.length)))
+    vector = math.gcd(work.vector, shape.inner, wanted)
+    tiles = max(1, held // vector)
+    vectors = ceil_power(shape.inner // vector)
+    line, sector = (
+        min(vectors, max(1, size // (vector * work.itemsize)))
+        for size in (tuning.line_bytes, tuning.sector_bytes)
+    )
+    along = ceil_power(ceil_div(shape.length, tiles))
+    if not (work.summarizes and work.finishes) or along * sector > tuning.max_threads:
+        along = min(along, max(1, tuning.chunk_threads // line))
+    across = min(vectors, max(tuning.threads // along, min(line, tuning.max_threads // along)))
+    return Team(vector, False, across, along, max(across * along, tuning.threads), tiles)
+
+
+def for_long(shape: Shape, work: Work, team: Team, chip: Chip, tuning: Tuning) -> Team:
+    """For rows that are longer than a program's registers."""
+    steps = ceil_div(tiles_for(shape, team), team.tiles)
+    most = max(1, team.along * team.tiles // 4)  # chunks, whose summaries a program has to hold
+    if team.threads > team.across * team.along:
+        return team._replace(steps=steps)
+    if not work.finishes:
+        return team._replace(steps=max(FAR_STEPS, ceil_div(steps, most)))
+    if chip.exchanges and steps <= min(chip.processors, team.along):
+        return team
+    groups = shape.outer * ceil_div(shape.inner, team.across * team.vector)
+    splits = min(most, ceil_div(chip.processors * tuning.programs, groups))
+    return team._replace(steps=ceil_div(steps, splits))
+
+
+def cut(shape: Shape, team: Team, chip: Chip) -> Plan:
+    """The tiles and the grid that follow from a team."""
+    needed, extent = tiles_for(shape, team), extent_of(shape, team)
+    per_chunk = team.tiles * max(team.steps, 1)
+    splits = ceil_div(needed, per_chunk)
+    step = team.tiles if team.steps else 0
+    whole, last = bracket((needed - 1) % team.tiles + 1) if splits == 1 else (0, team.tiles)
+
+    stacked = team.threads // (team.across * team.along)
+    across = 1 if shape.inner == 1 else team.across * team.vector
+    if splits == 1 and not step:  # a thread with registers to spare takes several rows
+        spare = floor_power(max(1, team.tiles // last))
+        wider = min(spare, ceil_power(shape.inner) // across)
+        across, stacked = across * wider, stacked * spare // wider
+    tiling = Tiling(
+        outer=stacked,
+        inner=across,
+        length=extent,
+        threads=team.along,
+        vector=team.vector,
+        ragged=team.ragged,
+        step=step,
+        last=last,
+        whole=whole,
+        chunked=splits > 1,
+        splits=max(ceil_power(splits), team.threads // across) if splits > 1 else 1,
+        far=team.steps > FAR_STEPS,
+        huge=max(shape.outer * shape.inner, shape.length) > HUGE,
+    )
+    groups = ceil_div(shape.outer, stacked) * ceil_div(shape.inner, across)
+    return Plan(tiling, groups, splits, per_chunk * extent, max(1, team.threads // chip.warp))
+
+
+def extent_of(shape: Shape, team: Team) -> int:
+    """How much of the length one tile covers."""
+    return team.along * (team.vector if shape.inner == 1 else 1)
+
+
+def tiles_for(shape: Shape, team: Team) -> int:
+    body = shape.length // team.vector * team.vector if team.ragged else shape.length
+    return ceil_div(body, extent_of(shape, team))
+
+
+def bracket(n: int) -> tuple[int, int]:
+    """The neighbours in 0, 1, 2, 3, 4, 6, 8, 12, 16, 24... with low < n <= high.
+
+    One kernel serves every count between them, which keeps a growing length from compiling often.
+    """
+    width = max(1, ceil_power(n) // 4)
+    high = ceil_div(n, width) * width
+    return high - width, high
 
 
 def ceil_div(a: int, b: int) -> int:

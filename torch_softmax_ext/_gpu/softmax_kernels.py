@@ -5,16 +5,17 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .arithmetic import exp, fold_exponentials, fold_sums, log1p
-from .masking import Masking, add_float_mask, project, visibility
-from .tiles import Tile, claim, read, write
+from .arithmetic import exp, log1p
+from .folds import fold_exponentials, fold_sums
+from .masking import Masking, add_float_mask, visibility
+from .tiles import SHAPE, Layout, Operand, Tile, claim, locate, project, read, write
 from .traversal import traverse
 
 
 class Job(NamedTuple):
-    result: tl.tensor
-    source: tl.tensor  # forward: the input. Backward: the forward's output
-    grad: tl.tensor  # backward only
+    result: Operand
+    source: Operand  # forward: the input. Backward: the forward's output
+    grad: Operand  # backward only
     scale: tl.tensor
     masking: Masking
     log: tl.constexpr
@@ -32,12 +33,12 @@ def load_logits(job: Job, tile: Tile, CACHE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def summarize_logits(job: Job, x: tl.tensor) -> tl.tuple:
-    return fold_logits(job, (x, None))
+    return x, tl.zeros((), x.dtype)
 
 
 @triton.jit
-def fold_logits(job: Job, parts: tl.tuple) -> tl.tuple:
-    return fold_exponentials(parts[0], parts[1], job.log or job.wide, job.wide and not job.log)
+def fold_logits(job: Job, summaries: tl.tuple, WIDTH: tl.constexpr) -> tl.tuple:
+    return fold_exponentials(summaries, WIDTH, job.log or job.wide, job.wide and not job.log)
 
 
 @triton.jit
@@ -47,7 +48,7 @@ def finish_logits(
     peak, rest = summary
     if job.safe:  # a row of only -inf then divides by 1, not by 0
         rest = tl.where(rest == -1, 0, rest)
-    # In a row that stays in registers, the compiler reuses the fold's exponentials.
+    # In a row that one program holds, the compiler reuses the fold's exponentials.
     y = x - peak - log1p(rest) if job.log else exp(x - peak, job.wide) * (1 / (1 + rest))
     write(job.result, tile, y, CACHE)
 
@@ -56,21 +57,19 @@ def finish_logits(
 def load_gradient(job: Job, tile: Tile, CACHE: tl.constexpr) -> tl.tuple:
     wanted, visible = visibility(job.masking, tile)
     y = read(job.source, tile, wanted, job.dtype, CACHE)
-    grad = read(
-        job.grad, tile, tl.full((1, 1, 1), True, tl.int1) if job.log else wanted, job.dtype, CACHE
-    )
-    return y, grad, visible, tile.valid
+    grad = read(job.grad, tile, tile.inside if job.log else wanted, job.dtype, CACHE)
+    return y, grad, visible, tile.inside
 
 
 @triton.jit
 def summarize_gradient(job: Job, values: tl.tuple) -> tl.tuple:
-    """The sum that the gradient needs and, if safe, how many entries have a probability."""
-    y, grad, visible, valid = values
+    """The term of the sum that the gradient needs and, if safe, whether there is a probability."""
+    y, grad, visible, inside = values
     # A hidden entry's gradient still enters log-softmax's sum, as it does after masked_fill.
-    parts: tl.tuple = (tl.where(valid, grad, 0) if job.log else tl.where(visible, grad * y, 0),)
+    parts: tl.tuple = (tl.where(inside, grad, 0) if job.log else tl.where(visible, grad * y, 0),)
     if job.safe:
         parts += ((visible & (y != (-float("inf") if job.log else 0))).to(y.dtype),)
-    return fold_sums(job, parts)
+    return parts
 
 
 @triton.jit
@@ -84,47 +83,46 @@ def finish_gradient(
     write(job.result, tile, tl.where(visible, result * job.scale, 0), CACHE)
 
 
-@triton.jit(do_not_specialize=["outer", "length", "inner"])
+@triton.jit(do_not_specialize=SHAPE)
 def softmax_kernel(
-    outer: tl.tensor,
-    length: tl.tensor,
-    inner: tl.tensor,
-    partials: tl.tensor,
-    TILING: tl.constexpr,
-    FINAL: tl.constexpr,
     result: tl.tensor,
     source: tl.tensor,
     grad: tl.tensor,
+    mask: tl.tensor,
     scale: tl.float64,
+    partials: tl.tensor,
+    outer: tl.tensor,
+    length: tl.tensor,
+    inner: tl.tensor,
+    splits: tl.tensor,
+    chunk: tl.tensor,
+    TILING: tl.constexpr,
+    FINAL: tl.constexpr,
+    sizes: tl.tuple,
+    source_layout: Layout,
+    grad_layout: Layout,
+    mask_layout: Layout,
+    query_strides: tl.tuple,
     LOG: tl.constexpr,
     SAFE: tl.constexpr,
-    sizes: tl.tuple = None,
-    mask: tl.tensor = None,
-    mask_strides: tl.tuple = None,
-    mask_step: tl.tensor = None,
-    MASK_VECTOR: tl.constexpr = None,
-    query_strides: tl.tuple = None,
 ) -> None:
-    """The forward pass, or with `grad` the backward."""
+    """The forward pass, or with `grad` the backward. The result is dense."""
     FORWARD: tl.constexpr = grad is None
     RESULT: tl.constexpr = result.dtype.element_ty
     DOUBLE: tl.constexpr = source.dtype.element_ty.is_fp64() or RESULT.is_fp64()
     DTYPE: tl.constexpr = tl.float64 if DOUBLE else tl.float32
-    rows = claim(outer, length, inner, TILING)
-    mask_rows = None
-    if mask is not None:  # MASK_VECTOR divides every stride, and this tells the compiler so
-        mask_rows = mask + project(rows.number, sizes, mask_strides) // MASK_VECTOR * MASK_VECTOR
+    rows = claim(result, None, sizes, (outer, length, inner, splits, chunk), TILING)
     query = None
     if query_strides is not None:
-        query = project(rows.number, sizes, query_strides).to(rows.number.dtype)
+        query = project(rows.outer, sizes, query_strides).to(rows.outer.dtype)
     # The job is built in the call: in an assignment, Triton would turn its constants into tensors.
     traverse(
         Job(
-            result,
-            source,
-            grad,
+            locate(result, None, sizes, rows),
+            locate(source, source_layout, sizes, rows),
+            None if FORWARD else locate(grad, grad_layout, sizes, rows),
             tl.full((), scale, DTYPE),
-            Masking(mask_rows, mask_step, query),
+            Masking(None if mask is None else locate(mask, mask_layout, sizes, rows), query),
             LOG,
             SAFE,
             DTYPE,

@@ -3,9 +3,9 @@
 An op is a `job`, a named tuple of its arguments, and four functions:
 
     load(job, tile, CACHE) -> values                reads a tile
-    summarize(job, values) -> summary               a tuple of numbers for each row
-    fold(job, summaries) -> summary                 combines summaries along their last axis
-    finish(job, tile, values, summary, CACHE)       writes a tile
+    summarize(job, values) -> summary               a tuple of numbers for each element
+    fold(job, summaries, WIDTH) -> summary          combines several, as folds.py describes
+    finish(job, tile, values, summary, CACHE)       writes a tile, given its rows' summary
 
 Of the job, the traversal itself reads `dtype`, which it computes in, and `wide`: whether the result
 has more than 16 bits. Keep a job's constants at most one tuple deep, and its last field a constant:
@@ -15,9 +15,8 @@ otherwise Triton 3.6 loses them inside a loop.
 import triton
 import triton.language as tl
 
-from .tiles import Rows, empty_tile, tile_at
-
-SUMMARY_SIZE = tl.constexpr(4)  # the most numbers that any op keeps for a row
+from .partials import await_partials, load_partials, store_partials
+from .tiles import Rows, empty_tile, last_step, loop_bounds, whole_step
 
 
 @triton.jit
@@ -32,76 +31,131 @@ def traverse(
     fold: tl.constexpr,
     finish: tl.constexpr,
 ) -> tl.tuple:
-    """Summarizes the rows, finishes each tile, and returns the summary. Either may be None.
-
-    Split rows take two launches, so no program ever waits for another: the first leaves each
-    split's summary in `partials`, and the FINAL one folds them and finishes.
-    """
-    if TILING.looped:
-        slots = rows.length + (2 * TILING.vector if TILING.ragged else 0)
-        steps = (slots + TILING.length - 1) // TILING.length
-        share = (steps + TILING.splits - 1) // TILING.splits
-        begin = tl.program_id(1) * share
-        end = tl.minimum(begin + share, steps)
+    """Summarizes the rows, finishes each tile, and returns the summary. Either may be None."""
+    if TILING.step:
+        summary = stream(job, rows, partials, TILING, FINAL, load, summarize, fold, finish)
     else:
-        tile = tile_at(rows, 0, TILING)
-        values = load(job, tile, "")
-
-    summary: tl.tuple = ()
-    if summarize is not None:
-        summary = summarize(job, load(job, empty_tile(rows), "") if TILING.looped else values)
-        if FINAL and TILING.splits > 1:
-            summary = fold(job, load_partials(partials, rows, len(summary), TILING))
-        elif TILING.looped:
-            if TILING.far and job.wide:  # 16 bits would hide the errors that add up
-                summary = [part.to(tl.float64) for part in summary]
-            for step in range(begin, end):
-                more = summarize(job, load(job, tile_at(rows, step, TILING), ""))
-                summary = fold(job, side_by_side(summary, more))
-        summary = [part.to(job.dtype)[:, :, None] for part in summary]
-
-    if not FINAL:
-        store_partials(partials, rows, summary, TILING)
-    elif finish is not None:
-        if TILING.looped:
-            # Backwards, to meet the end of the first pass while it is still in L2, and marking
-            # what is done with so that the rest stays there.
-            for back in range(begin, end):
-                tile = tile_at(rows, end - 1 - (back - begin), TILING)
-                finish(job, tile, load(job, tile, "evict_first"), summary, "evict_first")
-        else:
-            finish(job, tile, values, summary, "")
+        summary = hold(job, rows, partials, TILING, load, summarize, fold, finish)
     return summary
 
 
 @triton.jit
-def side_by_side(a: tl.tuple, b: tl.tuple) -> tl.tuple:
-    """Two summaries along a new last axis, in the dtype of the first."""
-    # Not tl.join: Triton 3.6 spreads its layout to the tile, which every thread then holds whole.
-    first = tl.arange(0, 2)[None, None, :] == 0
-    pairs: tl.tuple = ()
-    for k in tl.static_range(len(a)):
-        pairs += (tl.where(first, a[k][:, :, None], b[k].to(a[k].dtype)[:, :, None]),)
-    return pairs
-
-
-@triton.jit
-def store_partials(
-    partials: tl.tensor, rows: Rows, summary: tl.tuple, TILING: tl.constexpr
-) -> None:
-    for k in tl.static_range(len(summary)):
-        offsets = (rows.number * SUMMARY_SIZE + k) * TILING.splits + tl.program_id(1)
-        tl.store(partials + offsets, summary[k], rows.exists)
-
-
-@triton.jit
-def load_partials(
-    partials: tl.tensor, rows: Rows, PARTS: tl.constexpr, TILING: tl.constexpr
+def hold(
+    job: tl.tuple,
+    rows: Rows,
+    partials: tl.tensor,
+    TILING: tl.constexpr,
+    load: tl.constexpr,
+    summarize: tl.constexpr,
+    fold: tl.constexpr,
+    finish: tl.constexpr,
 ) -> tl.tuple:
-    """Every split's summary, side by side."""
-    splits = tl.arange(0, TILING.splits)[None, None, :]
-    summaries: tl.tuple = ()
-    for k in tl.static_range(PARTS):
-        offsets = (rows.number * SUMMARY_SIZE + k) * TILING.splits + splits
-        summaries += (tl.load(partials + offsets, rows.exists),)
-    return summaries
+    """Keeps the chunk in registers, and so reads it once.
+
+    The programs that share a row exchange their summaries. No GPU promises to run them together,
+    so one that has waited too long computes the others' summaries itself, with the same bits.
+    """
+    tiles = last_step(rows, rows.split, TILING)
+    values = [load(job, tile, "") for tile in tiles]
+    summary: tl.tuple = ()
+    if summarize is not None:
+        summary = fold(job, [summarize(job, each) for each in values], 1)
+    if partials is not None:
+        store_partials(partials, rows, rows.split, summary)
+        nothing = summary_of_nothing(job, rows, load, summarize, fold)
+        summaries, missing = await_partials(partials, rows, nothing, TILING)
+        if missing:
+            for split in range(rows.splits):
+                others = last_step(rows, tl.cast(split, rows.split.dtype), TILING)
+                more = fold(job, [summarize(job, load(job, tile, "")) for tile in others], 1)
+                store_partials(partials, rows, split, more)
+            tl.debug_barrier()
+            summaries = load_partials(partials, rows, nothing, TILING)[0]
+            values = [load(job, tile, "") for tile in tiles]  # frees their registers meanwhile
+        summary = fold(job, (summaries,), 1)
+    if finish is not None:
+        for k in tl.static_range(len(tiles)):
+            finish(job, tiles[k], values[k], summary, "")
+    return summary
+
+
+@triton.jit
+def stream(
+    job: tl.tuple,
+    rows: Rows,
+    partials: tl.tensor,
+    TILING: tl.constexpr,
+    FINAL: tl.constexpr,
+    load: tl.constexpr,
+    summarize: tl.constexpr,
+    fold: tl.constexpr,
+    finish: tl.constexpr,
+) -> tl.tuple:
+    """Loops over the chunk, once to summarize and once to finish.
+
+    Rows of several chunks take two launches: the first leaves each chunk's summary in `partials`,
+    and the FINAL one folds them and finishes.
+    """
+    summary: tl.tuple = ()
+    if FINAL and partials is not None:
+        nothing = summary_of_nothing(job, rows, load, summarize, fold)
+        summary = fold(job, (load_partials(partials, rows, nothing, TILING)[0],), 1)
+    elif summarize is not None:
+        summary = summarize_chunk(job, rows, TILING, load, summarize, fold)
+
+    if not FINAL:
+        store_partials(partials, rows, rows.split, summary)
+    elif finish is not None:
+        # Backwards, to meet the end of the first pass while it is still in L2.
+        STEP: tl.constexpr = TILING.step * TILING.length
+        begin, last = loop_bounds(rows, rows.split, TILING)
+        finish_step(job, last_step(rows, rows.split, TILING), summary, load, finish)
+        for back in range(0, last - begin, STEP):
+            finish_step(job, whole_step(rows, last - STEP - back, TILING), summary, load, finish)
+    return summary
+
+
+@triton.jit
+def summarize_chunk(
+    job: tl.tuple,
+    rows: Rows,
+    TILING: tl.constexpr,
+    load: tl.constexpr,
+    summarize: tl.constexpr,
+    fold: tl.constexpr,
+) -> tl.tuple:
+    """Each thread keeps a running summary of its own elements. The threads meet once, at the end."""
+    FAR: tl.constexpr = TILING.far and job.wide  # 16 bits would hide the errors that add up
+    begin, last = loop_bounds(rows, rows.split, TILING)
+    if rows.wanted.numel == 1:
+        begin = tl.where(tl.max(rows.wanted.to(tl.int32)) != 0, begin, last)
+    tiles = last_step(rows, rows.split, TILING)
+    running = fold(job, [summarize(job, load(job, tile, "")) for tile in tiles], TILING.threads)
+    if FAR:
+        running = [part.to(tl.float64) for part in running]
+    for done in range(0, last - begin, TILING.step * TILING.length):
+        step = whole_step(rows, begin + done, TILING)
+        more = [summarize(job, load(job, tile, "")) for tile in step]
+        if FAR:
+            more = ([part.to(tl.float64) for part in fold(job, more, TILING.threads)],)
+        more += (running,)
+        running = fold(job, more, TILING.threads)
+    return fold(job, ([part.to(job.dtype) for part in running],), 1)
+
+
+@triton.jit
+def finish_step(
+    job: tl.tuple, tiles: tl.tuple, summary: tl.tuple, load: tl.constexpr, finish: tl.constexpr
+) -> None:
+    """All loads come before the first store, which they could not otherwise overtake."""
+    CACHE: tl.constexpr = "evict_first" if len(summary) > 0 else ""  # spares what is still to come
+    values = [load(job, tile, CACHE) for tile in tiles]
+    for k in tl.static_range(len(tiles)):
+        finish(job, tiles[k], values[k], summary, CACHE)
+
+
+@triton.jit
+def summary_of_nothing(
+    job: tl.tuple, rows: Rows, load: tl.constexpr, summarize: tl.constexpr, fold: tl.constexpr
+) -> tl.tuple:
+    return fold(job, (summarize(job, load(job, empty_tile(rows), "")),), 1)
