@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from torch_softmax_ext import _C
-from torch_softmax_ext._gpu import launch
+from torch_softmax_ext._gpu import launch, launchers
 from torch_softmax_ext._gpu.plan import Chip, Tuning
 
 from .calls import Call
@@ -46,13 +46,15 @@ def pretend(target, driver):
     )
 
     def load(kernel):
-        kernel.function, kernel._run = kernel, driver
+        kernel.function = kernel
+        return driver
 
     _C.set_interpret(True)
     with (
         launch.pinned(chip, Tuning()),
         mock.patch.object(launch, "is_interpreted", return_value=False),
-        mock.patch.object(CompiledKernel, "_init_handles", load),
+        mock.patch.object(launchers, "is_interpreted", return_value=False),
+        mock.patch.object(CompiledKernel, "run", property(load)),
         mock.patch.object(CompiledKernel, "launch_metadata", return_value=None),
     ):
         yield

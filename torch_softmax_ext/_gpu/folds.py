@@ -2,7 +2,7 @@
 
 Each leaves WIDTH numbers for a row. If that is the number of threads along a row, every thread
 reduces only its own elements, and none waits for another. If it is 1, the whole program does.
-Of the tiles, the longer ones come first. A scalar in a summary stands for zero, and costs nothing.
+A scalar in a summary stands for zero, and costs nothing.
 """
 
 import triton
@@ -56,18 +56,30 @@ def total(tiles: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def reduce_tiles(tiles: tl.tuple, WIDTH: tl.constexpr, MAXIMUM: tl.constexpr) -> tl.tensor:
+    """Tiles of the first one's length are combined before they are shortened."""
     result = tiles[0]
     for k in tl.static_range(1, len(tiles)):
-        result = shorten(result, tiles[k].shape[2], MAXIMUM)
-        result = tl.maximum(result, tiles[k]) if MAXIMUM else result + tiles[k]
-    return shorten(result, WIDTH, MAXIMUM)
+        if tiles[k].shape[2] == tiles[0].shape[2]:
+            result = combine(result, tiles[k], MAXIMUM)
+    result = shorten(result, WIDTH, MAXIMUM)
+    for k in tl.static_range(1, len(tiles)):
+        if tiles[k].shape[2] != tiles[0].shape[2]:
+            result = combine(result, shorten(tiles[k], WIDTH, MAXIMUM), MAXIMUM)
+    return result
+
+
+@triton.jit
+def combine(a: tl.tensor, b: tl.tensor, MAXIMUM: tl.constexpr) -> tl.tensor:
+    return tl.maximum(a, b) if MAXIMUM else a + b
 
 
 @triton.jit
 def shorten(tile: tl.tensor, WIDTH: tl.constexpr, MAXIMUM: tl.constexpr) -> tl.tensor:
     """Reduces runs of neighbours to one number each."""
     RUN: tl.constexpr = tile.shape[2] // WIDTH
-    if RUN > 1:
+    if WIDTH == 1:  # after a reshape, the compiler would give every thread the whole tile
+        tile = tl.max(tile, 2, keep_dims=True) if MAXIMUM else tl.sum(tile, 2, keep_dims=True)
+    elif RUN > 1:
         runs = tl.reshape(tile, (tile.shape[0], tile.shape[1], WIDTH, RUN))
         tile = tl.max(runs, 3) if MAXIMUM else tl.sum(runs, 3)
     return tile

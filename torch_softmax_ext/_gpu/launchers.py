@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .launch import Launcher, bind, bind_traversal, launcher_for, plan_for
+from .launch import Launcher, bind, bind_traversal, is_interpreted, launcher_for, plan_for
 from .loss_kernels import loss_kernel, reduce_loss_kernel
 from .operands import Form, Geometry
 from .softmax_kernels import softmax_kernel
@@ -73,7 +73,7 @@ def cross_entropy(
         rows(input, target, weight, stats, losses, sums, None, None, None)
         reduce(sums, total, divisor)
 
-    if device.type != "cpu" or forms[1][0].is_floating_point:
+    if not is_interpreted(device) or forms[1][0].is_floating_point:
         return launch
     ignore_index, _, _, classes = options
 

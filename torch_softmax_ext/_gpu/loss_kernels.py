@@ -65,7 +65,7 @@ def load_labels(
 
 @triton.jit
 def load_scores(job: Job, tile: Tile, CACHE: tl.constexpr) -> tl.tuple:
-    """The logits and their shares. In a row that is not kept, they may be anything."""
+    """The logits and their shares, which may be anything outside a row or in one not kept."""
     x = read(job.input, tile, tile.inside, job.dtype, CACHE)
     if job.probabilities is None:
         chosen = tile.lanes == job.labels.column - tile.leads
@@ -75,7 +75,7 @@ def load_scores(job: Job, tile: Tile, CACHE: tl.constexpr) -> tl.tuple:
     else:
         probabilities = read(job.probabilities, tile, tile.inside, job.dtype, CACHE)
         shares = weigh(job, tile, job.confidence * probabilities + job.floor)
-    return tl.where(tile.inside, x, -float("inf")), tl.where(tile.inside, shares, 0)
+    return x, shares, tile.inside
 
 
 @triton.jit
@@ -87,8 +87,9 @@ def weigh(job: Job, tile: Tile, shares: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def summarize_scores(job: Job, values: tl.tuple) -> tl.tuple:
+    x, shares, inside = values
     zero = tl.zeros((), job.dtype)
-    return values[0], zero, values[1], zero
+    return tl.where(inside, x, -float("inf")), zero, tl.where(inside, shares, 0), zero
 
 
 @triton.jit
@@ -113,21 +114,22 @@ def weighted_gap(summary: tl.tuple, peak: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def summarize_shares(job: Job, values: tl.tuple) -> tl.tuple:
-    return (values[1],)
+    return (summarize_scores(job, values)[2],)
 
 
 @triton.jit
 def finish_scores(
     job: Job, tile: Tile, values: tl.tuple, summary: tl.tuple, CACHE: tl.constexpr
 ) -> None:
-    x, shares = values
-    result, grad, peak, log_total, likely, shortfall, mass = job.backward
+    x, shares, _ = values
+    result, grad, peak, log_total, dominant, shortfall, mass = job.backward
     if len(summary) > 0:
         mass = summary[0]
     # The peak goes first: beside a large one, log_total would be rounded away.
-    slope = exp(x - peak - log_total, job.wide) * mass - shares
-    # Near a probability of 1, expm1 keeps the digits. Only a peak can be that likely.
-    slope = tl.where(x == likely, shortfall * mass + (mass - shares), slope)
+    probability = exp(x - peak - log_total, job.wide)
+    # A probability above a half is 1 + shortfall, which keeps the digits that a share cancels.
+    near = x == dominant
+    slope = tl.fma(tl.where(near, shortfall, probability), mass, tl.where(near, mass, 0) - shares)
     write(result, tile, tl.where(job.labels.kept, slope * grad, 0), CACHE)
 
 
@@ -189,9 +191,9 @@ def loss_kernel(
         if divisor is not None:
             row_grad /= tl.load(divisor)
         peak, log_total = tl.load(peaks, rows.exists), tl.load(log_totals, rows.exists)
-        likely = tl.where(log_total < LN2, peak, float("nan"))
+        dominant = tl.where(log_total < LN2, peak, float("nan"))
         gradient = locate(result, None, sizes, rows)
-        backward = gradient, row_grad, peak, log_total, likely, expm1(-log_total), mass
+        backward = gradient, row_grad, peak, log_total, dominant, expm1(-log_total), mass
     elif FINAL and not DENSE:
         offsets = (labels.column - rows.head).to(tl.int64) * logits.step
         chosen = widen(tl.load(logits.start + offsets, labels.column >= 0), DTYPE)

@@ -57,6 +57,7 @@ class Team(NamedTuple):
     threads: int  # in all; the rest take further rows
     tiles: int  # the most vectors that a thread holds at once
     steps: int = 0  # that a program takes along the length; 0 for no loop
+    growing: bool = False  # the length may change at every call, as a decoder's keys do
 
 
 @dataclass(frozen=True)
@@ -102,10 +103,10 @@ def for_rows(shape: Shape, work: Work, tuning: Tuning) -> Team:
     vectors = shape.length // vector
     along = ceil_power(ceil_div(vectors, tiles * (1 if work.finishes else FAR_STEPS)))
     few = ceil_power(vectors if vector > 1 else ceil_div(vectors, 4))
-    along = max(along, min(few, tuning.row_threads), vector if ragged else 1)
+    along = max(along, min(few, tuning.row_threads), 2 * vector if ragged else 1)
     if along > (tuning.max_threads if work.summarizes and work.finishes else tuning.chunk_threads):
         along = tuning.chunk_threads
-    return Team(vector, ragged, 1, along, max(along, tuning.threads), tiles)
+    return Team(vector, ragged, 1, along, max(along, tuning.threads), tiles, growing=work.summarizes and work.finishes)
 
 
 def for_columns(shape: Shape, work: Work, tuning: Tuning) -> Team:
@@ -143,10 +144,14 @@ def for_long(shape: Shape, work: Work, team: Team, chip: Chip, tuning: Tuning) -
 def cut(shape: Shape, team: Team, chip: Chip) -> Plan:
     """The tiles and the grid that follow from a team."""
     needed, extent = tiles_for(shape, team), extent_of(shape, team)
-    per_chunk = team.tiles * max(team.steps, 1)
-    splits = ceil_div(needed, per_chunk)
+    splits = ceil_div(needed, team.tiles * max(team.steps, 1))
+    per_chunk = team.tiles * team.steps or ceil_div(needed, splits)
     step = team.tiles if team.steps else 0
-    whole, last = bracket((needed - 1) % team.tiles + 1) if splits == 1 else (0, team.tiles)
+    last = (needed - 1) % team.tiles + 1
+    if splits > 1:
+        whole, last = 0, step or per_chunk
+    else:
+        whole, last = bracket(last) if team.growing else (last - 1, last)
 
     stacked = team.threads // (team.across * team.along)
     across = 1 if shape.inner == 1 else team.across * team.vector

@@ -5,7 +5,7 @@ when the inner extent is 1, and columns otherwise. A tile gives each thread one 
 the plan decides how many threads share a row, and a row may take any number of tiles.
 
 A ragged row starts anywhere in a vector. It is a head, a body of whole vectors, and a tail. The
-head and the tail are two small tiles of their own, which are read and written by element.
+head and the tail share a small tile of their own, which is read and written by element.
 
 Wide accesses come from arithmetic that the compiler can follow, such as `n // 8 * 8`, and from its
 own check of each argument. There is no alignment hint here that could be false.
@@ -199,13 +199,7 @@ def last_step(rows: Rows, split: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
     for k in tl.static_range(tl.constexpr(TILING.last)):
         tiles += (body_tile(rows, first + k * TILING.length, TILING, k < TILING.whole),)
     if TILING.ragged:
-        slots = tl.arange(0, TILING.threads)[None, None, :]
-        tail = rows.head + rows.body
-        in_head, in_tail = slots < rows.head, slots < rows.length - tail
-        if TILING.chunked:
-            in_head, in_tail = in_head & (split == 0), in_tail & (split == 0)
-        tiles += (make_tile(rows, -rows.head, slots, in_head, 1),)
-        tiles += (make_tile(rows, rows.body, slots, in_tail, 1),)
+        tiles += (edge_tile(rows, split, TILING),)
     return named(tiles)
 
 
@@ -220,6 +214,16 @@ def body_tile(rows: Rows, first: tl.tensor, TILING: tl.constexpr, WHOLE: tl.cons
     slots = tl.arange(0, TILING.length)[None, None, :]
     inside = tl.full((1, 1, 1), True, tl.int1) if WHOLE else slots < rows.body - first
     return make_tile(rows, first, slots, inside, TILING.length // TILING.threads)
+
+
+@triton.jit
+def edge_tile(rows: Rows, split: tl.tensor, TILING: tl.constexpr) -> Tile:
+    """The head and then the tail, which belong to the first chunk."""
+    # Within one warp, unless each thread needs a slot for its running summary.
+    WIDTH: tl.constexpr = TILING.threads if TILING.step or TILING.threads < 32 else 32
+    slots = tl.arange(0, WIDTH)[None, None, :]
+    first = tl.where(slots < rows.head, 0, rows.body) - rows.head
+    return make_tile(rows, first, slots, slots < tl.where(split == 0, rows.length - rows.body, 0), 1)
 
 
 @triton.jit

@@ -56,10 +56,10 @@ def hold(
     so one that has waited too long computes the others' summaries itself, with the same bits.
     """
     tiles = last_step(rows, rows.split, TILING)
-    values = [load(job, tile, "") for tile in tiles]
+    values = load_all(job, tiles, load, "")
     summary: tl.tuple = ()
     if summarize is not None:
-        summary = fold(job, [summarize(job, each) for each in values], 1)
+        summary = fold(job, summarize_all(job, values, summarize), 1)
     if partials is not None:
         store_partials(partials, rows, rows.split, summary)
         nothing = summary_of_nothing(job, rows, load, summarize, fold)
@@ -67,11 +67,11 @@ def hold(
         if missing:
             for split in range(rows.splits):
                 others = last_step(rows, tl.cast(split, rows.split.dtype), TILING)
-                more = fold(job, [summarize(job, load(job, tile, "")) for tile in others], 1)
+                more = fold(job, summarize_all(job, load_all(job, others, load, ""), summarize), 1)
                 store_partials(partials, rows, split, more)
             tl.debug_barrier()
             summaries = load_partials(partials, rows, nothing, TILING)[0]
-            values = [load(job, tile, "") for tile in tiles]  # frees their registers meanwhile
+            values = load_all(job, tiles, load, "")  # frees their registers meanwhile
         summary = fold(job, (summaries,), 1)
     if finish is not None:
         for k in tl.static_range(len(tiles)):
@@ -129,18 +129,18 @@ def summarize_chunk(
     begin, last = loop_bounds(rows, rows.split, TILING)
     if rows.wanted.numel == 1:
         begin = tl.where(tl.max(rows.wanted.to(tl.int32)) != 0, begin, last)
-    tiles = last_step(rows, rows.split, TILING)
-    running = fold(job, [summarize(job, load(job, tile, "")) for tile in tiles], TILING.threads)
+    end = load_all(job, last_step(rows, rows.split, TILING), load, "")
+    running = fold(job, summarize_all(job, end, summarize), TILING.threads)
     if FAR:
-        running = [part.to(tl.float64) for part in running]
+        running = cast_all(running, tl.float64)
     for done in range(0, last - begin, TILING.step * TILING.length):
-        step = whole_step(rows, begin + done, TILING)
-        more = [summarize(job, load(job, tile, "")) for tile in step]
+        values = load_all(job, whole_step(rows, begin + done, TILING), load, "")
+        more = summarize_all(job, values, summarize)
         if FAR:
-            more = ([part.to(tl.float64) for part in fold(job, more, TILING.threads)],)
+            more = (cast_all(fold(job, more, TILING.threads), tl.float64),)
         more += (running,)
         running = fold(job, more, TILING.threads)
-    return fold(job, ([part.to(job.dtype) for part in running],), 1)
+    return fold(job, (cast_all(running, job.dtype),), 1)
 
 
 @triton.jit
@@ -149,7 +149,7 @@ def finish_step(
 ) -> None:
     """All loads come before the first store, which they could not otherwise overtake."""
     CACHE: tl.constexpr = "evict_first" if len(summary) > 0 else ""  # spares what is still to come
-    values = [load(job, tile, CACHE) for tile in tiles]
+    values = load_all(job, tiles, load, CACHE)
     for k in tl.static_range(len(tiles)):
         finish(job, tiles[k], values[k], summary, CACHE)
 
@@ -159,3 +159,21 @@ def summary_of_nothing(
     job: tl.tuple, rows: Rows, load: tl.constexpr, summarize: tl.constexpr, fold: tl.constexpr
 ) -> tl.tuple:
     return fold(job, (summarize(job, load(job, empty_tile(rows), "")),), 1)
+
+
+# These are functions because Triton lets a comprehension's variable leak into the next loop.
+
+
+@triton.jit
+def load_all(job: tl.tuple, tiles: tl.tuple, load: tl.constexpr, CACHE: tl.constexpr) -> tl.tuple:
+    return [load(job, tile, CACHE) for tile in tiles]
+
+
+@triton.jit
+def summarize_all(job: tl.tuple, values: tl.tuple, summarize: tl.constexpr) -> tl.tuple:
+    return [summarize(job, each) for each in values]
+
+
+@triton.jit
+def cast_all(summary: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
+    return [part.to(DTYPE) for part in summary]
