@@ -22,8 +22,8 @@ from benchmarks import report, tables
 from benchmarks.candidates import make_case
 from benchmarks.harness import OURS, Result, measure
 from benchmarks.problems import Problem
-from torch_softmax_ext._gpu import launch
-from torch_softmax_ext._gpu.plan import Tuning
+from torch_softmax_ext._gpu import launch, launchers
+from torch_softmax_ext._gpu.plan import Chip, Plan, Tuning
 from torch_softmax_ext._timing import Candidate
 
 
@@ -50,23 +50,26 @@ def plans_of(call: Callable[[], object], context: AbstractContextManager[None]) 
     """The plans that the call would launch. Nothing is compiled or run."""
     plans = []
 
-    def record(
-        kernel: Any, shape: Any, work: Any, device: torch.device, *_: Any, **__: Any
-    ) -> None:
-        plans.append(launch.plan_for(shape, work, device))
+    def record(_kernel: Any, _device: Any, _dtype: Any, _shape: Any, _work: Any, plan: Plan, *_: Any) -> Any:
+        plans.append(plan)
+        return lambda *_: None
 
-    with context, mock.patch("torch_softmax_ext._gpu.launchers.launch", record):
+    with (
+        context,
+        mock.patch.object(launchers, "bind_traversal", record),
+        mock.patch.object(launchers, "bind"),
+    ):
         call()
     return tuple(plans)
 
 
-def sweep(problem: Problem, device: torch.device, processors: int, seconds: float) -> Result:
+def sweep(problem: Problem, device: torch.device, chip: Chip, seconds: float) -> Result:
     """Each tuning stands in the harness as a peer of the default."""
     case = make_case(problem, [], device)
     call = case.candidates[OURS]().call
     distinct: dict[tuple[Any, ...], tuple[str, Any]] = {}
     for name, tuning in tunings().items():
-        context = partial(launch.pinned, processors, tuning)
+        context = partial(launch.pinned, chip, tuning)
         distinct.setdefault(plans_of(call, context()), (name, context))
     case.candidates = {
         name: partial(Candidate, call, context) for name, context in distinct.values()
@@ -93,10 +96,10 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--match", default="", metavar="TEXT", help="only cases with this in them")
     parser.add_argument("--rehearse", action="store_true", help="needs SOFTMAX_EXT_INTERPRET=1")
     arguments = parser.parse_args(argv)
-    device, processors, seconds = torch.device("cpu"), 2, 0.0
+    device, chip, seconds = torch.device("cpu"), Chip(2, 32, exchanges=True), 0.0
     if not arguments.rehearse:
         device, seconds = torch.device("cuda"), 0.1
-        processors = torch.cuda.get_device_properties(device).multi_processor_count
+        chip = launch.chip_of(device)
 
     results: list[Result] = []
     failures: dict[str, str] = {}
@@ -107,7 +110,7 @@ def main(argv: Sequence[str]) -> int:
                 continue
             print(problem, flush=True)
             try:
-                results.append(sweep(problem, device, processors, seconds))
+                results.append(sweep(problem, device, chip, seconds))
             except Exception as error:  # one failure does not lose the other cases
                 failures[str(problem)] = f"{type(error).__name__}: {error}"
             report.write_json(arguments.json, results, header)

@@ -49,7 +49,7 @@ def gpu_regimes() -> list[Problem]:
     """The regimes of the GPU kernels. Apart from the few long rows, none fits in an L2 cache."""
     elements = 2**27
     lengths = {
-        "narrow rows": (8, 21, 64, 197, 256),
+        "narrow rows": (3, 8, 21, 64, 197, 256),
         "rows": (1000, 1024, 4096, 8191, 16384, 32768),
         "long rows": (50257, 65536, 128256, 262144),
     }
@@ -61,6 +61,7 @@ def gpu_regimes() -> list[Problem]:
     few = [(1, 128256), (8, 128256), (4, 2**22), (1, 2**26)]
     other_dims = [
         ((32, 21, 512, 384), 1), ((8192, 16384), 0), ((8192, 4096, 4), 1), ((1024, 197, 640), 1),
+        ((16, 150, 237, 237), 1),
     ]  # fmt: skip
     problems += [Problem(shape, group="few long rows") for shape in few]
     return problems + [Problem(shape, dim, group="other dims") for shape, dim in other_dims]

@@ -9,32 +9,51 @@ import torch
 pytest.importorskip("triton")
 
 import torch_softmax_ext as ext
-from tests.support import INF, NAN, class_targets, restrided, verify_loss, verify_softmax
+from tests.support import (
+    INF,
+    NAN,
+    assert_identical,
+    class_targets,
+    restrided,
+    verify_loss,
+    verify_softmax,
+)
+from torch_softmax_ext import _gpu
 from torch_softmax_ext._gpu import launch
-from torch_softmax_ext._gpu.plan import Tuning
+from torch_softmax_ext._gpu.plan import Chip, Tuning
 
 # The real rules with small tiles, so that small tensors reach every traversal.
-SMALL = Tuning(tile=512, ragged_tile=512, resident=1024, row_step=512, step=512, split_above=2)
-SMALL = replace(SMALL, line_bytes=32, sector_bytes=16, split_programs=1)
-PROCESSORS = 3
+SMALL = Tuning(registers=8, threads=32, max_threads=64, chunk_threads=32, ragged_above=16)
+SMALL = replace(SMALL, line_bytes=32, sector_bytes=16, programs=1)
+APART, EXCHANGING = Chip(3, 32, exchanges=False), Chip(12, 32, exchanges=True)
 TRAVERSALS = {
     "narrow": (70, 5),
     "ragged": (7, 37),
+    "exchanged": (2, 520),
+    "exchanged ragged": (2, 531),
     "looped": (3, 520),
     "looped ragged": (3, 531),
-    "split": (1, 1501),
+    "split ragged": (1, 1501),
     "columns": (5, 6, 12),
     "odd columns": (2, 9, 7),
-    "looped columns": (3, 130, 16),
+    "exchanged columns": (1, 140, 4),
+    "looped columns": (3, 140, 4),
     "split columns": (1, 300, 2),
 }
-each_traversal = pytest.mark.parametrize("shape", TRAVERSALS.values(), ids=list(TRAVERSALS))
+each_traversal = pytest.mark.parametrize("name", TRAVERSALS)
 
 
 @pytest.fixture
 def small_tiles(gpu):
-    with launch.pinned(PROCESSORS, SMALL):
+    with launch.pinned(APART, SMALL):
         yield
+
+
+@pytest.fixture
+def shape(gpu, name):
+    """The named traversal's shape, with small tiles and a chip on which it is reached."""
+    with launch.pinned(EXCHANGING if "exchanged" in name else APART, SMALL):
+        yield TRAVERSALS[name]
 
 
 @pytest.fixture
@@ -47,42 +66,39 @@ def tilings():
         seen.append(plan.tiling)
         return plan
 
+    launch.launcher_for.cache_clear()
     with mock.patch.object(launch, "choose", record):
         yield seen
 
 
-@pytest.mark.parametrize("name", TRAVERSALS)
-def test_each_named_shape_reaches_its_traversal(gpu, small_tiles, tilings, name):
-    verify_softmax(ext.softmax, torch.randn(TRAVERSALS[name], device=gpu), 1)
+@each_traversal
+def test_each_named_shape_reaches_its_traversal(gpu, shape, tilings, name):
+    verify_softmax(ext.softmax, torch.randn(shape, device=gpu), 1)
     tiling = tilings[0]
     assert (tiling.inner > 1) == ("columns" in name)
-    assert (tiling.splits > 1) == ("split" in name)
-    assert tiling.looped == ("looped" in name or "split" in name)
-    assert tiling.ragged == ("ragged" in name or name == "split")
+    assert tiling.chunked == ("split" in name or "exchanged" in name)
+    assert bool(tiling.step) == ("split" in name or "looped" in name)
+    assert tiling.ragged == ("ragged" in name)
 
 
 @pytest.mark.parametrize(
     ("field", "dtype", "below", "above"),
     [
-        ("ragged", torch.bfloat16, (9, 15), (9, 17)),
-        ("ragged", torch.float16, (9, 62), (9, 66)),
-        ("ragged", torch.bfloat16, (5, 252), (5, 260)),
-        ("outer", torch.float32, (3, 1024), (3, 1028)),
-        ("length", torch.bfloat16, (9, 247), (9, 249)),
-        ("looped", torch.float32, (1, 16384), (1, 16388)),
-        ("looped", torch.float16, (1, 32768), (1, 32776)),
-        ("looped", torch.bfloat16, (2, 32759), (2, 32761)),
-        ("looped", torch.float64, (1, 8192), (1, 8194)),
-        ("looped", torch.float32, (1, 1024, 8), (1, 1025, 8)),
-        ("splits", torch.float16, (1, 65536), (1, 65544)),
-        ("inner", torch.float32, (1, 256, 32), (1, 257, 32)),
+        ("ragged", torch.bfloat16, (9, 255), (9, 257)),
+        ("last", torch.bfloat16, (9, 775), (9, 777)),
+        ("outer", torch.float32, (3, 2048), (3, 2052)),
+        ("chunked", torch.float32, (1, 16384), (1, 16388)),
+        ("chunked", torch.float16, (2, 16391), (2, 16393)),
+        ("chunked", torch.float64, (1, 4096), (1, 4098)),
+        ("chunked", torch.float32, (1, 2048, 8), (1, 2049, 8)),
+        ("step", torch.float16, (1, 32768), (1, 32776)),
     ],
     ids=str,
 )
 def test_both_sides_of_each_real_threshold_are_right(gpu, tilings, field, dtype, below, above):
     forward = []
     for shape in (below, above):
-        with launch.pinned(2, Tuning(split_programs=1)):
+        with launch.pinned(Chip(4, 32, exchanges=True), Tuning(programs=1)):
             tilings.clear()
             verify_softmax(ext.softmax, torch.randn(shape, device=gpu).to(dtype), 1)
         forward.append(getattr(tilings[0], field))
@@ -90,7 +106,7 @@ def test_both_sides_of_each_real_threshold_are_right(gpu, tilings, field, dtype,
 
 
 @each_traversal
-def test_log_softmax_keeps_a_peak_near_zero_and_nan_in_its_row(gpu, small_tiles, shape):
+def test_log_softmax_keeps_a_peak_near_zero_and_nan_in_its_row(gpu, shape):
     x = torch.randn(shape, device=gpu)
     x[:, -1] = 30
     x[:, : shape[1] // 2] = -INF
@@ -101,7 +117,7 @@ def test_log_softmax_keeps_a_peak_near_zero_and_nan_in_its_row(gpu, small_tiles,
 
 @each_traversal
 @pytest.mark.parametrize("kind", ["classes", "smoothed", "probabilities"])
-def test_the_loss_is_right(gpu, small_tiles, shape, kind):
+def test_the_loss_is_right(gpu, shape, kind):
     x = torch.randn(shape, device=gpu).bfloat16()
     target = torch.rand(shape, device=gpu) if kind == "probabilities" else class_targets(x)
     if kind != "probabilities":
@@ -113,7 +129,7 @@ def test_the_loss_is_right(gpu, small_tiles, shape, kind):
 
 @each_traversal
 @pytest.mark.parametrize("kept", [0, 1])
-def test_tiles_of_only_ignored_rows_give_zeros(gpu, small_tiles, shape, kept):
+def test_tiles_of_only_ignored_rows_give_zeros(gpu, shape, kept):
     x = torch.randn(shape, device=gpu)
     target = class_targets(x)
     x[kept:], target[kept:] = NAN, -100
@@ -136,35 +152,56 @@ def test_a_causal_row_stops_anywhere_in_a_ragged_row(gpu, small_tiles, function)
 
 
 @pytest.mark.parametrize("length", range(17, 24))
-def test_every_head_and_tail_of_a_ragged_row_is_right(gpu, length):
+def test_every_head_and_tail_of_a_ragged_row_is_right(gpu, small_tiles, length):
     x = torch.randn(length, length, device=gpu).bfloat16()
     verify_loss(x, torch.arange(length, device=gpu), reduction="none")
+    verify_softmax(ext.softmax, x + 9 * torch.eye(length, device=gpu).bfloat16())
 
 
-@pytest.mark.parametrize("name", ["ragged", "looped ragged", "odd columns"])
+@pytest.mark.parametrize("name", ["ragged", "exchanged ragged", "looped ragged", "odd columns"])
 @pytest.mark.parametrize("offset", [3, 4])
-def test_nothing_beside_the_output_is_written(gpu, small_tiles, name, offset):
-    from torch_softmax_ext import _gpu
-
-    x = restrided(torch.randn(TRAVERSALS[name], device=gpu), offset=offset)
+def test_nothing_beside_the_output_is_written(gpu, shape, offset):
+    x = restrided(torch.randn(shape, device=gpu), offset=offset)
     memory = torch.full((x.numel() + 32,), 7.0, device=gpu)
-    output = memory[offset : offset + x.numel()]
-    _gpu.softmax(output, x, *(*x.shape, 1)[:3], False, 1.0, False, None)
+    output, run = memory[offset : offset + x.numel()], _gpu.run
+
+    def run_into_memory(prepare, description, _, *arguments):
+        device, shape, sizes, ((dtype, _, strides), *forms), *options = description
+        forms = (dtype, output.data_ptr() % 16 == 0, strides), *forms
+        run(prepare, (device, shape, sizes, forms, *options), output, *arguments)
+
+    with mock.patch.object(_gpu, "run", run_into_memory):
+        ext.softmax(x, 1)
     torch.testing.assert_close(output.view_as(x), x.double().softmax(1).float())
     output.fill_(7)
     assert (memory == 7).all()
 
 
+@pytest.mark.parametrize("length", [10, 200, 531, 2500, 4096])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_loss_of_a_row_has_the_same_bits_in_any_batch(gpu, small_tiles, length, dtype):
+    x = torch.randn(5, length, device=gpu).to(dtype) * 5
+    target = class_targets(x)
+
+    def losses(rows):
+        options = {"reduction": "none", "dtype": torch.float32}
+        return ext.cross_entropy(x[rows].clone(), target[rows], **options)
+
+    whole = losses(slice(None))
+    for rows in (slice(3, 4), slice(1, 3)):
+        assert_identical(losses(rows), whole[rows])
+
+
 def test_a_rising_row_stays_accurate_over_many_steps(gpu, tilings):
-    with launch.pinned(1, replace(SMALL, row_step=64, resident=64)):
-        x = torch.arange(512.0, device=gpu) / 3001
+    with launch.pinned(Chip(1, 32, exchanges=False), replace(SMALL, registers=4)):
+        x = torch.arange(4096.0, device=gpu) / 24007
         verify_softmax(ext.softmax, x)
     assert tilings[0].far
 
 
-@pytest.mark.parametrize("name", ["ragged", "split", "columns"])
-def test_64_bit_indices_give_the_same_values(gpu, small_tiles, tilings, name):
-    x = torch.randn(TRAVERSALS[name], device=gpu)
+@pytest.mark.parametrize("name", ["ragged", "exchanged", "split ragged", "columns"])
+def test_64_bit_indices_give_the_same_values(gpu, shape, tilings):
+    x = torch.randn(shape, device=gpu)
     with mock.patch("torch_softmax_ext._gpu.plan.HUGE", 0):
         verify_softmax(ext.softmax, x, 1, is_causal=x.ndim == 2)
         verify_loss(x, class_targets(x))

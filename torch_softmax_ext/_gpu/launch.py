@@ -34,10 +34,13 @@ def plan_for(shape: Shape, work: Work, device: torch.device) -> Plan:
         return choose(shape, work, *_pinned)
     if device.type == "cpu":
         return choose(shape, work, *_interpreter_chip(shape))
+    return choose(shape, work, chip_of(device), Tuning())
+
+
+def chip_of(device: torch.device) -> Chip:
     gpu = torch.cuda.get_device_properties(device)
     # The exchange has been run on NVIDIA's chips alone.
-    chip = Chip(gpu.multi_processor_count, gpu.warp_size, exchanges=torch.version.hip is None)
-    return choose(shape, work, chip, Tuning())
+    return Chip(gpu.multi_processor_count, gpu.warp_size, exchanges=torch.version.hip is None)
 
 
 @contextmanager
