@@ -1,8 +1,12 @@
 #include "arguments.h"
 
+#include <ATen/EmptyTensor.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <c10/core/ScalarType.h>
 
 #include <bit>
+
+#include "python_type.h"
 
 namespace softmax_ext {
 namespace {
@@ -39,9 +43,30 @@ struct Check {
                      name_of(expected), ", not ", name_of(tensor.scalar_type()));
   }
 
+  // Every tensor but the input itself passes through here.
   void device(const char* name, const Tensor& tensor, const Tensor& input) const {
     TORCH_CHECK_VALUE(tensor.device() == input.device(), op, ": ", name, " is on device ",
                       tensor.device(), ", but the input is on ", input.device());
+    check_storage(op, name, tensor);
+  }
+
+  // Stock ops serve nested tensors, and those lack what these options need.
+  void nested(const Tensor& input, const Options& options) const {
+    const bool is_jagged = input.layout() == at::kJagged;
+    const auto is_ragged = [&](int64_t dim) {
+      const SymInt size = input.sym_size(dim);
+      return size.is_symbolic() && size.toSymNodeImplUnowned()->is_nested_int();
+    };
+    const at::DimVector dims = members(options.dims);
+    const char* const option =
+        options.is_causal ? "is_causal"
+        : dims.size() > 1 && (!is_jagged || std::ranges::any_of(dims, is_ragged))
+            ? "this tuple as dim"
+        : !is_jagged && options.mask ? "mask"
+        : !is_jagged && options.safe ? "safe"
+                                     : nullptr;
+    TORCH_CHECK_NOT_IMPLEMENTED(!option, op, ": input is a nested tensor, which cannot take ",
+                                option);
   }
 
   void shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef expected) const {
@@ -86,6 +111,11 @@ struct Check {
     TORCH_CHECK_VALUE(!is_causal || input.dim() >= 2, op,
                       ": is_causal needs an input of at least two dims, not ", input.dim());
     if (given(mask)) {
+      // Its elements are uninitialised: the triangle is in its Python attributes.
+      TORCH_CHECK_TYPE(!has_python_type(*mask, "CausalBias"), op,
+                       ": mask is a CausalBias, which an op cannot read. Pass it to "
+                       "torch_softmax_ext.",
+                       op);
       TORCH_CHECK_TYPE(is_boolean(mask) || is_supported(mask->scalar_type()), op,
                        ": mask must be boolean or floating-point, not ",
                        name_of(mask->scalar_type()));
@@ -106,6 +136,23 @@ bool widens(ScalarType from, ScalarType to) {
          (is_supported(from) && is_supported(to) && c10::elementSize(from) < c10::elementSize(to));
 }
 
+void check_storage(const char* op, const char* name, const Tensor& tensor) {
+  if (!tensor.has_storage() || tensor.is_nested() || tensor._is_zerotensor() ||
+      !(tensor.is_cpu() || tensor.is_cuda()) || at::isTensorSubclassLike(tensor)) {
+    return;
+  }
+  const size_t held = tensor.storage().nbytes(),
+               needed = at::detail::computeStorageNbytes(
+                   tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  TORCH_CHECK(held >= needed, op, ": the storage of ", name, " was freed or shrunk. It has ", held,
+              " bytes, but its shape needs ", needed);
+}
+
+void check_not_nested(const char* op, const char* name, const Tensor& tensor) {
+  TORCH_CHECK_NOT_IMPLEMENTED(!tensor.is_nested(), op, ": ", name,
+                              " is a nested tensor, which is not supported");
+}
+
 at::DimVector members(DimSet dims) {
   at::DimVector list;
   for (; dims; dims &= dims - 1) list.push_back(std::countr_zero(dims));
@@ -122,8 +169,11 @@ Options check_softmax(bool log, const Tensor& input, IntArrayRef dim, optional<S
                         memory_format == MemoryFormat::Preserve,
                     check.op,
                     ": memory_format must be torch.contiguous_format or torch.preserve_format");
-  return check.options(log, input, dim, result_dtype, scale, mask, is_causal,
-                       resolve_safe(safe, mask, is_causal));
+  check_storage(check.op, "input", input);
+  Options options = check.options(log, input, dim, result_dtype, scale, mask, is_causal,
+                                  resolve_safe(safe, mask, is_causal));
+  if (input.is_nested()) check.nested(input, options);
+  return options;
 }
 
 void check_tensor_scale(bool log, const Tensor& input, const Tensor& scale) {
@@ -131,6 +181,7 @@ void check_tensor_scale(bool log, const Tensor& input, const Tensor& scale) {
   TORCH_CHECK_TYPE(!scale.is_complex(), check.op, ": scale must be real");
   // As in any torch product, a 0-d CPU tensor serves every device.
   if (scale.dim() > 0 || !scale.is_cpu()) check.device("scale", scale, input);
+  check_storage(check.op, "scale", scale);
   check.broadcasts("scale", scale, input);
 }
 
@@ -139,6 +190,7 @@ Options check_softmax_backward(const Tensor& grad, const Tensor& output, IntArra
                                const optional<Tensor>& mask, bool is_causal, bool safe) {
   const Check check{"_softmax_backward"};
   check.floating("output", output.scalar_type());
+  check_storage(check.op, "output", output);
   check.floating("input_dtype", input_dtype);
   check.dtype("grad", grad, output.scalar_type());
   check.device("grad", grad, output);
@@ -166,6 +218,7 @@ Loss check_loss(const Tensor& input, const Tensor& target, const optional<Tensor
                 int64_t ignore_index, int64_t reduction, double label_smoothing, ScalarType dtype,
                 SymInt first_class, optional<SymInt> classes) {
   const Check check{"cross_entropy"};
+  check_storage(check.op, "input", input);
   check.computes_in(dtype == input.scalar_type() ? "the input's dtype" : "dtype", dtype);
   TORCH_CHECK_TYPE(widens(input.scalar_type(), dtype), check.op, ": dtype ", name_of(dtype),
                    " does not hold the input's ", name_of(input.scalar_type()));

@@ -30,6 +30,10 @@ inline SymInt product(c10::SymIntArrayRef sizes) {
   return std::accumulate(sizes.begin(), sizes.end(), SymInt(1), std::multiplies());
 }
 
+// Sharding and offloading free the storage of tensors that keep their shape.
+void check_storage(const char* op, const char* name, const Tensor& tensor);
+void check_not_nested(const char* op, const char* name, const Tensor& tensor);
+
 // A set of dims, one bit each.
 using DimSet = uint64_t;
 inline constexpr int64_t kMaxDims = 64;

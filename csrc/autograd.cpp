@@ -90,6 +90,7 @@ void record_softmax(const Tensor& output, const Tensor& input, const Options& op
   if (node) {
     node->save(SoftmaxRule::kOutput, output, /*is_output=*/true);
     if (is_boolean(options.mask)) node->save(SoftmaxRule::kMask, options.mask);
+    node->announce();
   }
 }
 
@@ -130,6 +131,7 @@ struct LearnedScaleRule {
   static variable_list backward(const Tensor& grad, const std::array<Tensor, kTensors>& tensors,
                                 const IValue* settings, int64_t wanted) {
     if (!grad.defined()) return variable_list(3);
+    check_storage("softmax", "grad", grad);
     const Tensor &input = tensors[kInput], &scale = tensors[kScale];
     const optional<Tensor> mask = if_defined(tensors[kMask]),
                            keep = is_boolean(mask) ? mask : std::nullopt;
@@ -229,6 +231,7 @@ LossResults loss_forward(DispatchKeySet keys, const Tensor& input, const Tensor&
     node->save(LossRule::kWeight, weight);
     node->save(LossRule::kStats, stats);
     node->save(LossRule::kDivisor, divisor);
+    node->announce();
   }
   return results;
 }
@@ -297,6 +300,7 @@ Tensor labelled_softmax(DispatchKeySet keys, const Tensor& data, const Tensor& l
          out_grad, is_data});
     node->save(SoftmaxOutputRule::kSaved, saved);
     node->save(SoftmaxOutputRule::kLabel, label.dim() < data.dim() ? label.to(at::kLong) : label);
+    node->announce();
   }
   if (has_tangent(data)) set_tangent(output, data, options);
   return output;
@@ -315,6 +319,7 @@ void record_learned_scale(const Tensor& output, const Tensor& input, const Tenso
   node->save(LearnedScaleRule::kInput, input);
   node->save(LearnedScaleRule::kScale, scale);
   node->save(LearnedScaleRule::kMask, mask);
+  node->announce();
 }
 
 TORCH_LIBRARY_IMPL(softmax_ext, Autograd, library) {

@@ -96,6 +96,9 @@ ScalarType loss_dtype(const Tensor& input, const Tensor& target, const optional<
 Tensor cross_entropy(const Tensor& input, const Tensor& target, const optional<Tensor>& weight,
                      int64_t ignore_index, std::string_view reduction, double label_smoothing,
                      optional<ScalarType> dtype) {
+  check_not_nested("cross_entropy", "input", input);
+  check_not_nested("cross_entropy", "target", target);
+  check_storage("cross_entropy", "input", input);  // Before a cast reads it.
   const ScalarType result_dtype = dtype ? *dtype : loss_dtype(input, target, weight);
   // Like torch, take the one class of an unbatched input as a vector too.
   const bool wrapped = input.dim() == 1 && target.dim() == 1 && !target.is_floating_point() &&
@@ -138,8 +141,18 @@ Tensor autocast_cross_entropy(const Tensor& input, const Tensor& target,
 template <class... Options>
 Tensor autocast_softmax_output(const Tensor& data, const Tensor& label, Options... options) {
   const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
+  check_storage("softmax_output", "data", data);
   const ScalarType dtype = autocast_dtype({}, data.scalar_type()).value_or(data.scalar_type());
   return ops::softmax_output().call(data.to(dtype), label, options...);
+}
+
+void implement_autocast(torch::Library& library) {
+  library.impl("softmax", TORCH_FN((autocast_softmax<false, Scalar>)));
+  library.impl("log_softmax", TORCH_FN((autocast_softmax<true, Scalar>)));
+  library.impl("softmax.tensor_scale", TORCH_FN((autocast_softmax<false, Tensor>)));
+  library.impl("log_softmax.tensor_scale", TORCH_FN((autocast_softmax<true, Tensor>)));
+  library.impl("cross_entropy", TORCH_FN(autocast_cross_entropy));
+  library.impl("softmax_output", static_cast<SoftmaxOutputOp*>(autocast_softmax_output));
 }
 
 }  // namespace
@@ -155,13 +168,11 @@ TORCH_LIBRARY_IMPL(softmax_ext, AutocastCPU, library) {
   library.impl("cross_entropy", TORCH_FN(autocast_cross_entropy));
 }
 
-TORCH_LIBRARY_IMPL(softmax_ext, AutocastCUDA, library) {
-  library.impl("softmax", TORCH_FN((autocast_softmax<false, Scalar>)));
-  library.impl("log_softmax", TORCH_FN((autocast_softmax<true, Scalar>)));
-  library.impl("softmax.tensor_scale", TORCH_FN((autocast_softmax<false, Tensor>)));
-  library.impl("log_softmax.tensor_scale", TORCH_FN((autocast_softmax<true, Tensor>)));
-  library.impl("cross_entropy", TORCH_FN(autocast_cross_entropy));
-  library.impl("softmax_output", static_cast<SoftmaxOutputOp*>(autocast_softmax_output));
-}
+// The devices on which torch's own softmax is float32 under autocast.
+TORCH_LIBRARY_IMPL(softmax_ext, AutocastCUDA, library) { implement_autocast(library); }
+TORCH_LIBRARY_IMPL(softmax_ext, AutocastXPU, library) { implement_autocast(library); }
+TORCH_LIBRARY_IMPL(softmax_ext, AutocastMPS, library) { implement_autocast(library); }
+TORCH_LIBRARY_IMPL(softmax_ext, AutocastMTIA, library) { implement_autocast(library); }
+TORCH_LIBRARY_IMPL(softmax_ext, AutocastMAIA, library) { implement_autocast(library); }
 
 }  // namespace softmax_ext

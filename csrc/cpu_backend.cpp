@@ -3,7 +3,11 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/Version.h>
 #include <ATen/ops/empty_like.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/alignment.h>
+#include <malloc.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "backend.h"
 #include "cpu/tuning.h"
@@ -33,12 +37,22 @@ void run(const Call& call) {
   cpu::DEFAULT::run(call);
 }
 
+#ifdef __GLIBC__
+// Whether malloc gave the block a mapping of its own. Such a block starts just inside a page, and
+// unlike one in the heap it may use its last page to the end.
+bool is_own_mapping(const c10::Storage& storage) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(storage.data()), page = getpagesize();
+  return storage.allocator() == c10::GetDefaultCPUAllocator() && start % page == c10::gAlignment &&
+         (start + malloc_usable_size(storage.mutable_data())) % page == 0;
+}
+#endif
+
 // Faulting a large result in 4 KB at a time takes several times longer than computing it, so
-// huge pages are asked for.
+// huge pages are asked for. In the heap, that advice would outlive the result.
 Tensor advised(Tensor tensor) {
-#ifdef MADV_HUGEPAGE
+#ifdef __GLIBC__
   constexpr uintptr_t kHugePage = 2 << 20;
-  if (tensor.nbytes() < 2 * kHugePage) return tensor;
+  if (tensor.nbytes() < 2 * kHugePage || !is_own_mapping(tensor.storage())) return tensor;
   const auto start = reinterpret_cast<uintptr_t>(tensor.data_ptr());
   const uintptr_t first = (start + kHugePage - 1) & -kHugePage,
                   last = (start + tensor.nbytes()) & -kHugePage;

@@ -1,5 +1,6 @@
 // Cross-entropy below autograd: from checked arguments to a back end.
 
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/empty_like.h>
 #include <torch/library.h>
 
@@ -84,9 +85,11 @@ LossResults loss_forward(const Tensor& input, const Tensor& target, const option
     auto [result, divisor] = route.backend.cross_entropy(route.lines, route.tensors(room), loss);
     return {result.contiguous(), moved_to(std::move(stats), room), std::move(divisor)};
   }
-  if constexpr (Means == By::kKernels) {
-    TORCH_CHECK_INDEX(loss.has_probabilities() || target.eq(ignore_index).all().item<bool>(),
-                      "cross_entropy: a target is out of bounds for 0 classes");
+  if (Means == By::kKernels && !loss.has_probabilities() && target.numel() > 0) {
+    constexpr auto kMessage = "cross_entropy: a target is out of bounds for 0 classes";
+    const Tensor ignored = target.eq(ignore_index).all();
+    if (!ignored.is_cpu()) at::_assert_async(ignored, kMessage);
+    TORCH_CHECK_INDEX(!ignored.is_cpu() || ignored.item<bool>(), kMessage);
   }
   const Tensor rows = input.new_zeros_symint(loss.row_sizes(), stats.scalar_type());
   const auto [result, divisor] = formulas::reduce_losses(rows, rows, loss);

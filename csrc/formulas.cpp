@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/ones.h>
+#include <ATen/ops/ones_like.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 
@@ -21,11 +22,17 @@ Tensor row_sum(const Tensor& values, const Options& options) {
   return values.sum(members(options.dims), /*keepdim=*/true);
 }
 
+// A jagged tensor takes only a jagged condition.
+Tensor condition_for(const Tensor& values, const Tensor& condition) {
+  return values.is_nested() && !condition.is_nested() ? at::ones_like(values, at::kBool) & condition
+                                                      : condition;
+}
+
 // `values`, with `fill` in the rows where `marked` holds `mark` throughout, if the call is safe.
 Tensor fill_empty_rows(const Tensor& values, double fill, const Tensor& marked, double mark,
                        const Options& options) {
   if (!options.safe) return values;
-  return at::where(row_sum(marked != mark, options) == 0, fill, values);
+  return at::where(condition_for(values, row_sum(marked != mark, options) == 0), fill, values);
 }
 
 // What an output holds where its logit is -inf.
@@ -100,7 +107,9 @@ Tensor where_counted(const Tensor& log_p, const Tensor& mass) {
 }  // namespace
 
 Tensor hide(const Tensor& values, const Options& options, double fill) {
-  Tensor result = is_boolean(options.mask) ? at::where(*options.mask, values, fill) : values;
+  Tensor result = is_boolean(options.mask)
+                      ? at::where(condition_for(values, *options.mask), values, fill)
+                      : values;
   if (!options.is_causal) return result;
   // Unlike arange, this is a DTensor when `values` is.
   const auto positions = [&](int64_t dim) {

@@ -53,20 +53,19 @@ class Launch {
       : arguments_(std::move(arguments)),
         device_(arguments_[0].tensor.device()),
         outer_(lines.outer),
-        shape_(std::apply(
-            [&](auto&... each) { return lines.arrange({query, pointer_to(each.walked)...}); },
-            arguments_)) {}
+        shape_(std::apply([&](auto&... each) {
+          return lines.arrange({query, pointer_to(each.walked)...});
+        }, arguments_)) {}
 
   // `settings` end the description. `values` follow the tensors, and may change from call to call.
   template <class... Settings, class... Values>
   void operator()(const char* launcher, const std::tuple<Settings...>& settings,
                   const Values&... values) const {
     PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<py::module_> stored;
-    const py::module_& module =
-        stored
-            .call_once_and_store_result(
-                [] { return py::module_::import("torch_softmax_ext._gpu"); })
-            .get_stored();
+    const py::module_& module = stored
+                                    .call_once_and_store_result([] {
+      return py::module_::import("torch_softmax_ext._gpu");
+    }).get_stored();
     std::apply([&](const auto&... each) {
       const std::tuple common(device_.current_device(),
                               py::make_tuple(outer_, shape_.length, shape_.inner),

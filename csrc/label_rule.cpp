@@ -63,6 +63,9 @@ Tensor gradient_for_probabilities(const Tensor& p, const Tensor& label, const La
 
 Tensor label_gradient(const Tensor& head, const Tensor& saved, bool is_data, const Tensor& label,
                       const LabelRule& rule) {
+  check_storage("softmax_output", "label", label);
+  check_storage("softmax_output", is_data ? "data" : "output", saved);
+  if (rule.out_grad) check_storage("softmax_output", "grad", head);
   const bool has_classes = label.dim() < saved.dim();
   // The fused loss rounds its gradient, which must come after any product with the head.
   if (has_classes && saved.element_size() < 4 && rule.smooth_alpha == 0 && !rule.out_grad) {

@@ -48,6 +48,13 @@ class BackwardNode final : public torch::autograd::TraceableFunction {
     is_output_[slot] = is_output;
   }
 
+  // Shows the node to torch.autograd.graph.node_creation_hook, once all is saved.
+  void announce() {
+#if __has_include(<torch/csrc/autograd/node_creation_hook.h>)
+    torch::autograd::fire_node_creation_hooks(getptr());
+#endif
+  }
+
   std::string name() const override { return Rule::name(settings_.data()); }
 
   void release_variables() override {

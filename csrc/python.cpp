@@ -186,7 +186,7 @@ PyMethodDef entries[] = {entry("softmax", &enter_softmax<false>),
 
 }  // namespace
 
-PYBIND11_MODULE(_C, module) {
+PYBIND11_MODULE(_C, module, pybind11::mod_gil_not_used()) {
   if (PyModule_AddFunctions(module.ptr(), entries) < 0) throw pybind11::error_already_set();
   module.def("cpu_capability", cpu_capability);
   module.def("interpreting", [] { return interpreting.load(); });

@@ -40,6 +40,10 @@ Tensor as_classes(const Tensor& label, const Tensor& data, int64_t dim, bool mul
 Tensor softmax_output(const Tensor& data, const Tensor& label, double grad_scale,
                       double ignore_label, bool use_ignore, bool multi_output, bool preserve_shape,
                       std::string_view normalization, bool out_grad, double smooth_alpha) {
+  for (const auto& [name, tensor] : {std::pair{"data", &data}, {"label", &label}}) {
+    check_not_nested("softmax_output", name, *tensor);
+    check_storage("softmax_output", name, *tensor);
+  }
   TORCH_CHECK_VALUE(data.dim() > multi_output, "softmax_output: data needs at least ",
                     multi_output ? "two dims with multi_output" : "one dim");
   TORCH_CHECK_VALUE(label.device() == data.device(), "softmax_output: label is on device ",
@@ -96,6 +100,7 @@ void check_range(const Tensor& label, const SymInt& classes, optional<int64_t> i
 
 Tensor labelled_softmax(const Tensor& data, const Tensor& label, int64_t dim, int64_t, double,
                         int64_t ignore_label, bool use_ignore, int64_t, double, bool) {
+  check_storage("softmax_output", "label", label);
   if (label.dim() < data.dim() && !label.is_meta()) {
     check_range(label, data.sym_size(dim), use_ignore ? optional(ignore_label) : std::nullopt);
   }

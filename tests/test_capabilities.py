@@ -14,6 +14,7 @@ VALUE_TESTS = [
     "generated",
     "layouts",
     "meaning",
+    "pipeline",
     "pitfalls",
     "reproducibility",
     "thresholds",

@@ -127,7 +127,7 @@ def test_the_checks_hold_on_meta_tensors_too(function):
     ({"weight": [1.0, 1.0, 1.0]}, WRONG_TYPE, "weight"),
     ({"ignore_index": 1.5}, WRONG_TYPE, "ignore_index"),
     ({"reduction": None}, WRONG_TYPE, "reduction"),
-    ({"size_average": True}, WRONG_TYPE, "size_average"),
+    ({"average": True}, WRONG_TYPE, "average"),
 )
 def test_cross_entropy_refuses(change, error, message):
     for call in (ext.cross_entropy, ops.cross_entropy):
@@ -201,3 +201,39 @@ def test_the_op_refuses_a_repeated_or_unknown_keyword(options):
     assert torch.equal(torch.ops.softmax_ext.softmax(x, 1, scale=2.0), ext.softmax(x, 1, scale=2.0))
     with pytest.raises(RuntimeError):
         torch.ops.softmax_ext.softmax(x, 1, **options)
+
+
+@pytest.mark.parametrize("value", [2**63, -(2**63) - 1, 10**400], ids=["above", "below", "far"])
+def test_an_integer_beyond_64_bits_is_named(function, value):
+    softmax, loss = {"input": ones(2, 3)}, {"input": ones(2, 3), "target": classes(2)}
+    labelled = {"data": ones(2, 3), "label": classes(2)}
+    for call, good, names in [
+        (function, softmax, ["dim", "scale"]),
+        (ext.cross_entropy, loss, ["ignore_index", "label_smoothing"]),
+        (ext.softmax_output, labelled, ["grad_scale", "ignore_label", "smooth_alpha"]),
+    ]:
+        for name in names:
+            assert_refused(call, good | {name: value}, ValueError, f"^{name} .*64-bit")
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors is in prototype")
+@pytest.mark.parametrize(
+    ("layout", "name", "options"),
+    [
+        (torch.strided, "safe", {"scale": 2.0, "safe": True}),
+        (torch.strided, "mask", {"mask": ones(4)}),
+        (torch.strided, "dim", {"dim": (1, 2)}),
+        (torch.strided, "is_causal", {"is_causal": True}),
+        (torch.jagged, "dim", {"dim": (1, 2)}),
+        (torch.jagged, "is_causal", {"is_causal": True}),
+    ],
+    ids=str,
+)
+def test_what_a_nested_tensor_cannot_take_is_named(function, layout, name, options):
+    nested = torch.nested.nested_tensor([ones(3, 4), ones(2, 4)], layout=layout)
+    with pytest.raises(NotImplementedError, match=f"nested.* {name}"):
+        function(nested, **options)
+    with pytest.raises(NotImplementedError, match="input is a nested"):
+        ext.cross_entropy(nested, nested)
+    with pytest.raises(NotImplementedError, match="data is a nested"):
+        ext.softmax_output(nested, nested)

@@ -164,6 +164,12 @@ def test_jagged_tensors_are_served_by_stock_ops(function, scale):
         torch.testing.assert_close(gradient, torch.autograd.grad(expected[-1, 0], parts[-1]))
 
 
+def test_a_jagged_tensor_takes_a_boolean_mask_and_is_safe_along_its_ragged_dim():
+    parts, mask = [torch.randn(2, 5), torch.randn(4, 5)], torch.arange(5) > 0
+    output = ext.softmax(torch.nested.nested_tensor(parts, layout=torch.jagged), 1, mask=mask)
+    torch.testing.assert_close(list(output.unbind()), [part.softmax(0) * mask for part in parts])
+
+
 def test_softmax_runs_along_the_ragged_dim_of_a_jagged_tensor():
     parts = [torch.randn(2, 5), torch.randn(4, 5)]
     output = ext.softmax(torch.nested.nested_tensor(parts, layout=torch.jagged), 1)

@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -110,3 +111,26 @@ def test_scratch_for_long_rows_stays_within_a_few_megabytes_a_thread():
     # A fixed threshold makes glibc return each output, which it would otherwise learn to keep.
     growth = run_python("-c", RESIDENT_GROWTH, MALLOC_MMAP_THRESHOLD_="131072")
     assert int(growth) <= 2 * 4 * 2**20
+
+
+HUGE_PAGE_ADVICE = """
+import re, torch, torch_softmax_ext as ext
+
+def advised():
+    mappings = re.findall("(?ms)^Size: +([0-9]+).*?^VmFlags:(.*?)$", open("/proc/self/smaps").read())
+    return sum(int(size) for size, flags in mappings if "hg" in flags.split())
+
+input, before, during = torch.ones(2048, 1024), advised(), []
+for _ in range(5):  # malloc maps the first result, and then learns to use its heap
+    output = ext.softmax(input)
+    during.append(advised() - before)
+    del output
+print(during[0], advised() - before)
+"""
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages")
+def test_the_advice_to_use_huge_pages_goes_with_the_result():
+    during, after = map(int, run_python("-c", HUGE_PAGE_ADVICE).split())
+    assert during >= 6 * 1024
+    assert after == 0

@@ -75,6 +75,14 @@ def test_a_row_does_not_depend_on_its_address(function, dtype, length):
         assert_identical(value_and_gradient(function, *moved), expected)
 
 
+@each_dtype
+@each_length
+def test_a_contiguous_result_does_not_depend_on_the_strides_of_the_input(function, dtype, length):
+    input = torch.randn(40, length, dtype=dtype) * 5
+    for layout in ({"order": (1, 0)}, {"step": 2}, {"padding": 3}):
+        assert_identical(function(restrided(input, **layout)), function(input))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", [(1, 700_001), (3, 200_003), (301, 997), (50_001, 5)], ids=str)
 def test_rows_do_not_depend_on_the_number_of_threads(set_threads, dtype, shape):

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import torch_softmax_ext as ext
 from tests import reference
-from tests.support import assert_identical, class_targets, value_and_gradient
+from tests.support import assert_identical, class_targets, run_python, value_and_gradient
 
 
 def training_step(input):
@@ -35,6 +35,39 @@ def test_many_python_threads_may_call_at_once():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+SMALL_STACK = """
+import threading, torch, torch_softmax_ext as ext
+from tests.support import class_targets, value_and_gradient
+
+def run():
+    for shape in [(5000, 3), (2, 21, 500), (1, 3000, 5), (70, 9, 3), (64, 197), (2, 70_000)]:
+        for dtype in (torch.float32, torch.float64, torch.bfloat16):
+            for x in (torch.randn(shape, dtype=dtype), torch.randn(shape[::-1], dtype=dtype).T):
+                mask, target, weight = x > -1, class_targets(x), torch.rand(shape[1])
+                for call in [
+                    lambda x: ext.softmax(x, 1),
+                    lambda x: ext.softmax(x, 1, scale=2.0, mask=mask.float()),
+                    lambda x: ext.log_softmax(x, 1, mask=mask, is_causal=True),
+                    lambda x: ext.cross_entropy(x, target),
+                    lambda x: ext.cross_entropy(x, target, weight, label_smoothing=0.1),
+                    lambda x: ext.cross_entropy(x, mask.float(), weight),
+                ]:
+                    value_and_gradient(call, x)
+    print("done")
+
+run()  # imports and sets up what torch does lazily
+threading.stack_size(128 << 10)
+for threads in (1, 2):
+    thread = threading.Thread(target=lambda: (torch.set_num_threads(threads), run()))
+    thread.start()
+    thread.join()
+"""
+
+
+def test_a_thread_with_a_small_stack_may_call():
+    assert run_python("-W", "ignore", "-c", SMALL_STACK).split() == ["done"] * 3
+
+
 def test_forked_data_loader_workers_may_call_after_the_parent_used_threads(set_threads):
     set_threads(2)
     inputs = list(torch.randn(4, 2, 70_000))

@@ -22,8 +22,8 @@ from torch_softmax_ext import _C
 
 # The baseline's vectors are 16 bytes on NEON, and 32 where at::vec emulates them.
 VECTOR_BYTES = {"AVX512": [64], "AVX2": [32], "DEFAULT": [16, 32]}[_C.cpu_capability()]
-# From this size on, a threshold is tried on a single row, with fewer options.
-LONG = 5000
+# From this size on, a threshold is tried on a single row, and from the second with no options.
+LONG, VERY_LONG = 5000, 2**18
 
 
 def test_every_tuning_constant_is_understood():
@@ -55,7 +55,10 @@ def test_sizes_around_a_threshold_are_accurate(name, dtype):
     for threshold in element_counts(name, dtype):
         for size in (threshold - 1, threshold, threshold + 1):
             if size >= LONG:
-                verify_softmax(ext.softmax, torch.randn(size, dtype=dtype) * 3)
+                row = torch.randn(1, size, dtype=dtype) * 3
+                verify_softmax(ext.softmax, row)
+                if size < VERY_LONG:  # only a mask or smoothing takes a long row through tiles
+                    verify_every_op(row)
                 continue
             for shape in [(3, size), (1, size, 17), (1, size, 2), (2, 3, size), (size, 2)]:
                 verify_every_op(torch.randn(shape, dtype=dtype) * 3)

@@ -32,11 +32,21 @@ def expect_integer(name: str, value: object, description: str = "an int") -> Non
         raise TypeError(f"{name} must be {description}, not bool")
     if not isinstance(value, int):
         expect(name, value, (SymInt, Integral), description)
+    else:
+        _expect_64_bits(name, value)
+
+
+def _expect_64_bits(name: str, value: int) -> None:
+    if not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name} is {value}, which does not fit in a signed 64-bit integer")
 
 
 def as_number(name: str, value: Any, description: str = "a real number") -> Any:
     """The ops do not take NumPy's numbers, which Dynamo presents as arrays with no dims."""
-    if isinstance(value, (float, int)):
+    if isinstance(value, float):
+        return value
+    if isinstance(value, int):
+        _expect_64_bits(name, value)
         return value
     if isinstance(value, Real) or (type(value).__name__ == "ndarray" and value.ndim == 0):
         return float(value)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _onnx
+from ._causal_bias import is_causal_bias, resolve_causal_bias
 from ._checks import as_number, expect, expect_bool, expect_integer, expect_optional
 
 _ops = torch.ops.softmax_ext
@@ -43,6 +44,8 @@ def general_softmax(
     expect_bool("is_causal", is_causal)
     expect_optional("safe", safe, bool, "a bool")
     expect("memory_format", memory_format, torch.memory_format, "a torch.memory_format")
+    if mask is not None and is_causal_bias(mask):
+        mask, is_causal = resolve_causal_bias(mask, input, is_causal)
 
     if torch.onnx.is_in_onnx_export():
         return _onnx.softmax(input, dims, dtype, scale, mask, is_causal, safe, log)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn._reduction import legacy_get_string  # torch's own rule and warning
 
 from . import _C
 from ._general import general_cross_entropy, general_softmax
@@ -35,6 +36,7 @@ def softmax(
         dtype: The result's dtype, as if the input were cast to it first.
         scale: A number, or a tensor that broadcasts to the input.
         mask: Broadcasts to the input. ``True`` keeps an entry, and a float mask is added.
+            It may be a ``CausalBias`` of ``torch.nn.attention.bias``.
         is_causal: Keeps only the lower triangle of the last two dims.
         safe: Gives zeros, not NaN, for a row with nothing left. By default it is on with
             ``mask`` or ``is_causal``.
@@ -78,10 +80,12 @@ def cross_entropy(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
-    *,
+    size_average: bool | None = None,
     ignore_index: int = -100,
+    reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    *,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """``torch.nn.functional.cross_entropy``, with no temporary of the logits' size.
@@ -90,7 +94,9 @@ def cross_entropy(
         input: Logits of shape ``(C,)``, ``(N, C)`` or ``(N, C, ...)``.
         target: Integer classes, in the input's shape without ``C``, or probabilities in its shape.
         weight: A weight for each class.
+        size_average: Deprecated in torch. With ``reduce``, it takes the place of ``reduction``.
         ignore_index: The class target of rows that do not count.
+        reduce: Deprecated likewise.
         reduction: ``"mean"``, ``"sum"`` or ``"none"``.
         label_smoothing: The share of each target that is spread over all classes.
         dtype: The loss's dtype, as if the input were cast to it first.
@@ -98,6 +104,8 @@ def cross_entropy(
     >>> cross_entropy(torch.zeros(3, 2), torch.tensor([0, 1, -100]), reduction="none")
     tensor([0.6931, 0.6931, 0.0000])
     """
+    if size_average is not None or reduce is not None:
+        reduction = legacy_get_string(size_average, reduce)
     arguments = input, target, weight, ignore_index, reduction, label_smoothing, dtype
     if not is_dynamo_compiling():
         result = _C.cross_entropy(*arguments)

@@ -6,15 +6,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from ._causal_bias import is_causal_bias
 from .functional import Dim, cross_entropy, log_softmax, softmax
 
 
 class _Options(nn.Module):
     """A module that keeps its constructor's arguments as attributes of the same names."""
 
-    def _keep(self, **options: object) -> None:
+    def _keep(self, **options: Any) -> None:
         for name, value in options.items():
-            if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            is_data = isinstance(value, Tensor) and not is_causal_bias(value)
+            if is_data and not isinstance(value, nn.Parameter):
                 self.register_buffer(name, value)
             else:
                 setattr(self, name, value)
@@ -77,7 +79,7 @@ class _Normalisation(_Options):
         )
 
 
-class Softmax(_Normalisation):
+class Softmax(_Normalisation, nn.Softmax):  # type: ignore[misc]
     """:func:`softmax` as a module. A tensor option is a buffer, unless it is an ``nn.Parameter``.
 
     >>> Softmax(dim=0)(torch.zeros(2), mask=torch.tensor([True, False]))
@@ -87,7 +89,7 @@ class Softmax(_Normalisation):
     _log = False
 
 
-class LogSoftmax(_Normalisation):
+class LogSoftmax(_Normalisation, nn.LogSoftmax):  # type: ignore[misc]
     """:func:`log_softmax` as a module, with the arguments of :class:`Softmax`.
 
     >>> LogSoftmax()(torch.zeros(2))
@@ -97,32 +99,26 @@ class LogSoftmax(_Normalisation):
     _log = True
 
 
-class CrossEntropyLoss(_Options):
+class CrossEntropyLoss(_Options, nn.CrossEntropyLoss):
     """:func:`cross_entropy` as a module. Its state dict is that of ``nn.CrossEntropyLoss``.
 
     >>> CrossEntropyLoss(reduction="sum")(torch.zeros(2, 2), torch.tensor([0, 1]))
     tensor(1.3863)
     """
 
-    weight: Tensor | None
-    ignore_index: int
-    reduction: str
-    label_smoothing: float
-    dtype: torch.dtype | None
-
     def __init__(
         self,
         weight: Tensor | None = None,
-        *,
+        size_average: bool | None = None,
         ignore_index: int = -100,
+        reduce: bool | None = None,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
+        *,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        self.register_buffer("weight", weight)
-        self._keep(ignore_index=ignore_index, reduction=reduction)
-        self._keep(label_smoothing=label_smoothing, dtype=dtype)
+        super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+        self.dtype = dtype
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return cross_entropy(

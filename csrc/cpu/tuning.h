@@ -140,7 +140,8 @@ inline constexpr int64_t kStreamedBytes = 16 << 20;
 inline constexpr int64_t kStreamedThreadBytes = 8 << 20;
 inline constexpr int64_t kStreamedRunBytes = 16 << 10;
 
-// Scratch up to this size is on the stack, which spares small calls an allocation.
-inline constexpr int64_t kStackScratchBytes = 40 << 10;
+// Scratch up to this size is on the stack, which spares small calls an allocation. Several
+// are live at once, and a thread's whole stack may be 128 KB.
+inline constexpr int64_t kStackScratchBytes = 2 << 10;
 
 }  // namespace softmax_ext::cpu

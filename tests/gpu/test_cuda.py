@@ -75,6 +75,18 @@ def test_no_call_waits_for_the_device(shape):
     assert_identical(actual, expected)
 
 
+@pytest.mark.parametrize("shape", [(0, 5), (3, 0), (2, 5, 0)], ids=str)
+def test_an_empty_loss_does_not_wait_for_the_device(shape):
+    x = torch.empty(shape, device="cuda")
+    target = torch.full((shape[0], *shape[2:]), -100, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = ext.cross_entropy(x, target, reduction="sum")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.item() == 0
+
+
 @each_shape
 def test_kernels_run_on_the_current_stream(shape):
     x, target = inputs(shape)
