@@ -34,7 +34,6 @@ def test_many_python_threads_may_call_at_once():
     assert_identical(results, expected * 16)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 SMALL_STACK = """
 import threading, torch, torch_softmax_ext as ext
 from tests.support import class_targets, value_and_gradient
@@ -68,6 +67,7 @@ def test_a_thread_with_a_small_stack_may_call():
     assert run_python("-W", "ignore", "-c", SMALL_STACK).split() == ["done"] * 3
 
 
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_forked_data_loader_workers_may_call_after_the_parent_used_threads(set_threads):
     set_threads(2)
     inputs = list(torch.randn(4, 2, 70_000))

@@ -6,100 +6,100 @@ from hypothesis import strategies as st
 
 pytest.importorskip("triton")
 
-from torch_softmax_ext._gpu.plan import Tuning, Work, choose
+from torch_softmax_ext._gpu.plan import Chip, Shape, Tuning, Work, choose
 
-H100 = 132
-BFLOAT16 = Work(itemsize=2, registers=1, aligned=True)
-FLOAT32_BACKWARD = Work(itemsize=4, registers=2, aligned=True)
+H100 = Chip(processors=132, warp=32, exchanges=True)
+BFLOAT16 = Work(itemsize=2, registers=1, vector=8, alike=True)
+LOSS = BFLOAT16._replace(finishes=False)
 
 
-def tiling(outer, length, inner=1, work=BFLOAT16):
-    return choose(outer, length, inner, work, H100, Tuning()).tiling
+def plan(outer, length, inner=1, work=BFLOAT16, chip=H100):
+    return choose(Shape(outer, length, inner), work, chip, Tuning())
 
 
 def test_short_rows_share_a_program():
-    assert tiling(10**6, 8).outer == Tuning.tile // 8
-    assert tiling(10**6, Tuning.tile // 2).outer == 2
-    assert tiling(10**6, Tuning.tile // 2 + 8).outer == 1
+    assert [plan(10**6, length).tiling.outer > 1 for length in (8, 1000, 8192)] == [1, 1, 0]
 
 
-@pytest.mark.parametrize(("work", "longest"), [(BFLOAT16, 32768), (FLOAT32_BACKWARD, 16384)])
-def test_rows_stay_in_registers_while_they_fit(work, longest):
-    assert not tiling(1000, longest, work=work).looped
-    assert tiling(1000, longest + 8, work=work).looped
+@pytest.mark.parametrize("length", [8, 197, 16384, 50257, 262144])
+def test_rows_are_read_once(length):
+    assert not plan(1000, length).tiling.step
 
 
-def test_only_few_and_long_rows_are_split():
-    length = Tuning.row_step * Tuning.split_above
-    assert tiling(H100 - 1, length + 8).splits > 1
-    assert tiling(H100, length + 8).splits == 1
-    assert tiling(1, length).splits == 1
-    assert tiling(1, 2**26).splits >= H100
+def test_programs_wait_only_for_as_many_others_as_a_chip_runs_together():
+    assert plan(1, 2**26).tiling.step
+    assert plan(1000, 262144, chip=H100._replace(processors=4)).tiling.step
+    assert plan(1000, 262144, chip=H100._replace(exchanges=False)).tiling.step
 
 
-@pytest.mark.parametrize("length", [17, 197, 1001, 1002, 1004, 50257])
+def test_of_rows_that_are_read_twice_only_few_are_split():
+    assert plan(1, 2**26).splits >= H100.processors
+    assert plan(1000, 2**26).splits == 1
+
+
+@pytest.mark.parametrize("length", [1001, 1002, 1004, 50257])
 def test_odd_rows_keep_the_widest_vector(length):
-    assert (tiling(1000, length).ragged, tiling(1000, length).vector) == (True, 8)
-
-
-@pytest.mark.parametrize(("length", "vector"), [(15, 1), (62, 2), (252, 4), (1000, 8)])
-def test_short_or_even_rows_use_the_vector_that_divides_them(length, vector):
-    assert (tiling(1000, length).ragged, tiling(1000, length).vector) == (False, vector)
+    tiling = plan(1000, length).tiling
+    assert (tiling.ragged, tiling.vector) == (True, 8)
 
 
 def test_a_misaligned_tensor_is_loaded_by_element():
-    assert tiling(1000, 1024, work=BFLOAT16._replace(aligned=False)).vector == 1
-
-
-def test_columns_narrow_to_stay_in_registers_and_then_loop():
-    tilings = [tiling(64, length, 4096) for length in (4, 256, 1024, 1025)]
-    assert [(t.inner, t.looped) for t in tilings] == [
-        (1024, False),
-        (64, False),
-        (16, False),
-        (64, True),
-    ]
+    assert plan(1000, 1024, work=BFLOAT16._replace(vector=1, alike=False)).tiling.vector == 1
 
 
 def test_a_small_inner_size_stacks_outer_or_splits_the_length():
-    assert tiling(1000, 16, 4).outer == Tuning.tile // 64
-    assert tiling(1, 2**25, 2).splits >= H100
+    assert plan(1000, 16, 4).tiling.outer > 1
+    assert plan(1, 2**25, 2).splits >= H100.processors
 
 
-def test_an_op_with_one_pass_takes_small_tiles():
-    assert tiling(1000, 32000, work=BFLOAT16._replace(finishes=False)).length == Tuning.step
-    assert tiling(1000, 32000, work=BFLOAT16._replace(summarizes=False)).splits == 4
+@pytest.mark.parametrize("classes", [10, 1000, 50257, 128256, 2**24])
+def test_the_chunks_of_a_loss_depend_on_neither_the_batch_nor_the_chip(classes):
+    small = Chip(processors=4, warp=32, exchanges=False)
+    plans = [plan(rows, classes, 1, LOSS, chip) for rows in (1, 300) for chip in (H100, small)]
+    assert len({(each.tiling, each.splits, each.chunk) for each in plans}) == 1
 
 
 def test_only_huge_counts_get_64_bit_indices():
-    assert not tiling(2**20, 2**20).huge
-    assert tiling(1, 2**31 - 1).huge
-    assert tiling(2**16, 2, 2**15).huge
+    assert not plan(2**20, 2**20).tiling.huge
+    assert plan(1, 2**31 - 1).tiling.huge
+    assert plan(2**16, 2, 2**15).tiling.huge
 
 
 sizes = st.integers(0, 33).flatmap(lambda bits: st.integers(max(1, 2**bits // 2), 2**bits))
-works = st.builds(
-    Work, st.sampled_from([2, 4, 8]), st.sampled_from([1, 2, 4, 8, 16]), st.booleans()
-)
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
-@given(sizes, sizes, st.just(1) | sizes, works, st.booleans(), st.integers(1, 400))
-def test_every_plan_covers_its_tensor_within_the_limits_of_a_gpu(
-    outer, length, inner, work, summarizes, processors
-):
+@st.composite
+def works(draw):
+    itemsize, registers = draw(st.sampled_from([2, 4, 8])), draw(st.sampled_from([1, 2, 4, 8]))
+    vector = min(16 // itemsize, draw(st.sampled_from([1, 2, 4, 8])))
+    passes = draw(st.sampled_from([(True, True), (True, False), (False, True)]))
+    return Work(itemsize, registers, vector, draw(st.booleans()), *passes)
+
+
+chips = st.builds(Chip, st.integers(1, 400), st.sampled_from([32, 64]), st.booleans())
+
+
+@settings(max_examples=500, derandomize=True, deadline=None)
+@given(sizes, sizes, st.just(1) | sizes, works(), chips)
+def test_every_plan_covers_its_tensor_within_the_limits_of_a_gpu(outer, length, inner, work, chip):
     inner = min(inner, max(1, 2**37 // length))
     outer = min(outer, max(1, 2**37 // (length * inner)))
-    work = work._replace(summarizes=summarizes)
-    tile, programs, warps = choose(outer, length, inner, work, processors, Tuning())
+    tile, groups, splits, chunk, warps = plan(outer, length, inner, work, chip)
     for extent in (tile.outer, tile.inner, tile.length, tile.vector, tile.splits, warps):
         assert extent.bit_count() == 1
-    assert programs * tile.outer * tile.inner >= outer * inner
+    assert groups * tile.outer * tile.inner >= outer * inner
     assert (tile.inner > 1) == (inner > 1)
     assert tile.ragged or (length if inner == 1 else inner) % tile.vector == 0
-    slots = (length // tile.vector + 2) * tile.vector if tile.ragged else length
-    assert tile.looped or tile.length // 2 < slots <= tile.length  # the kernel relies on both
-    assert tile.outer * tile.inner * tile.length * work.registers <= Tuning.resident
-    assert programs < 2**31
-    assert tile.splits <= 65535
-    assert warps <= 16
+    assert not tile.ragged or tile.threads >= 2 * (tile.vector - 1)  # a slot for each loose end
+
+    body = length // tile.vector * tile.vector if tile.ragged else length
+    assert (splits - 1) * chunk < body <= splits * chunk
+    step = tile.step * tile.length
+    end = (min(body, chunk) - 1) % step + 1 if step else min(body, chunk)
+    assert tile.whole * tile.length < end <= tile.last * tile.length
+    assert not step or chunk % step == 0
+    if work.summarizes and splits > 1:
+        assert tile.outer == 1 and splits <= tile.splits  # as partials.py lays them out
+        assert step or (chip.exchanges and splits <= chip.processors)
+    assert groups * splits < 2**31
+    assert warps * chip.warp <= 1024
