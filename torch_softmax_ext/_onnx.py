@@ -3,9 +3,15 @@
 Only ranks and dtypes steer this code. A size that was read in Python would be frozen into the file.
 Each function first calls the real op, which checks the arguments. Its result is not used, so the
 exporters drop it.
+
+The arithmetic is on tensors of at least one dim, since the TorchScript exporter does that of
+scalars in float32. Dims count from the front, since ONNX Runtime does not reduce an empty tensor
+along a negative one.
 """
 
 import math
+import warnings
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -24,12 +30,15 @@ def softmax(
     log: bool,
 ) -> Tensor:
     safe = mask is not None or is_causal if safe is None else safe
-    overloads = torch.ops.softmax_ext.softmax
+    overloads = torch.ops.softmax_ext.log_softmax if log else torch.ops.softmax_ext.softmax
     op = overloads.tensor_scale if isinstance(scale, Tensor) else overloads.default
     dtype = op(input, dims, dtype, scale, mask, is_causal).dtype
-    logits = _to_compute_dtype(input, dtype)
-    if scale is not None:
-        logits = logits * (_to(scale, logits.dtype) if isinstance(scale, Tensor) else scale)
+    _check_dtypes(input=input, scale=scale)
+    logits = _to_compute_dtype(input if input.ndim else input.unsqueeze(0), dtype)
+    if isinstance(scale, Tensor):
+        logits = logits * _to(scale, logits.dtype)
+    elif scale is not None:
+        logits = _times(logits, scale)
     if mask is not None and mask.dtype == torch.bool:
         logits = logits.masked_fill(~mask, -math.inf)
     elif mask is not None:
@@ -38,24 +47,24 @@ def softmax(
         queries, keys = (torch.arange(logits.size(dim), device=input.device) for dim in (-2, -1))
         logits = logits.masked_fill(keys > queries.unsqueeze(1), -math.inf)
 
-    if logits.ndim == 0:
-        output = _along(logits.unsqueeze(0), 0, safe, log).squeeze(0)
-    elif len(dims) == 1:
-        output = _along(logits, dims[0], safe, log)
+    reduced = sorted(dim % logits.ndim for dim in dims)
+    if len(reduced) == 1:
+        output = _along(logits, reduced[0], safe, log)
     else:
         # ONNX's Softmax has one axis, so the dims are moved last and merged.
-        reduced = sorted(dim % logits.ndim for dim in dims)
-        order = [dim for dim in range(logits.ndim) if dim not in reduced] + reduced
+        others = [dim for dim in range(logits.ndim) if dim not in reduced]
+        order, last = others + reduced, len(others)
         moved = _permute(logits, order)
-        output = _along(moved.flatten(-len(dims)), -1, safe, log).reshape_as(moved)
+        rows = _reshape(moved, [*moved.shape[:last], math.prod(moved.shape[last:])])
+        output = _reshape(_along(rows, last, safe, log), moved.shape)
         output = _permute(output, [order.index(dim) for dim in range(logits.ndim)])
-    return _to(output, dtype)
+    return _to(output if input.ndim else output.squeeze(0), dtype)
 
 
 def softmax_output(data: Tensor, label: Tensor, **options: Any) -> Tensor:
-    torch.ops.softmax_ext.softmax_output(data, label, **options)
+    dtype = torch.ops.softmax_ext.softmax_output(data, label, **options).dtype
     along = partial(
-        softmax, dtype=None, scale=None, mask=None, is_causal=False, safe=False, log=False
+        softmax, dtype=dtype, scale=None, mask=None, is_causal=False, safe=False, log=False
     )
     if options["multi_output"] or options["preserve_shape"]:
         return along(data, [1 if options["multi_output"] else -1])
@@ -73,7 +82,6 @@ def cross_entropy(
     label_smoothing: float,
     dtype: torch.dtype | None,
 ) -> Tensor:
-    has_classes = not target.is_floating_point()
     dtype = torch.ops.softmax_ext.cross_entropy(
         input,
         target,
@@ -83,43 +91,121 @@ def cross_entropy(
         label_smoothing=label_smoothing,
         dtype=dtype,
     ).dtype
-    # With the classes last, `weight` broadcasts and one formula serves every rank.
-    order = [0, *range(2, input.ndim), 1] if input.ndim > 1 else [0]
-    surprisal = -torch.log_softmax(_permute(_to_compute_dtype(input, dtype), order), -1)
-    if weight is not None:
-        weight = _to(weight, surprisal.dtype)
-        surprisal = surprisal * weight
-
-    if has_classes:
-        kept = target != ignore_index
-        classes = torch.where(kept, target, torch.zeros_like(target))
-        losses = surprisal.gather(-1, classes.unsqueeze(-1)).squeeze(-1)
-        shares = torch.ones_like(losses) if weight is None else weight[classes]
-    else:
-        probabilities = _permute(_to(target, surprisal.dtype), order)
-        # A probability of 0 adds nothing, even at a logit of -inf.
-        losses = (probabilities * surprisal.masked_fill(probabilities == 0, 0)).sum(-1)
-        shares = torch.ones_like(losses)
-    if label_smoothing:
-        losses = (1 - label_smoothing) * losses + label_smoothing * surprisal.mean(-1)
-    if has_classes:
-        losses, shares = losses.masked_fill(~kept, 0), shares.masked_fill(~kept, 0)
-
+    _check_dtypes(input=input, target=target)
+    logits, is_batched = _to_compute_dtype(input, dtype), input.ndim > 1
+    if not is_batched:
+        logits = logits.unsqueeze(0)
+        target = target.unsqueeze(0) if target.is_floating_point() else target.reshape(1)
+    losses, shares = _row_losses(logits, target, weight, ignore_index, label_smoothing)
     if reduction != "none":
-        losses = losses.sum() / shares.sum() if reduction == "mean" else losses.sum()
-    return _to(losses, dtype)
+        losses = _total(losses) / _total(shares) if reduction == "mean" else _total(losses)
+    return _to(losses if is_batched and reduction == "none" else losses.reshape(()), dtype)
+
+
+def _row_losses(
+    logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and what it adds to the divisor of a mean."""
+    if _has_no_classes(logits):
+        return logits.sum(1), logits.sum(1)
+    # With the classes last, `weight` broadcasts and one formula serves every rank.
+    order, last = [0, *range(2, logits.ndim), 1], logits.ndim - 1
+    log_p = _along(_permute(logits, order), last, safe=False, log=True)
+    weight = None if weight is None else _to(weight, log_p.dtype)
+
+    def unsmoothed(mass: Tensor) -> Tensor:
+        return mass - _times(mass, smoothing) if smoothing else mass
+
+    ignored = None
+    if target.is_floating_point():
+        mass = _permute(_to(target, log_p.dtype), order)
+        losses = -_weigh(log_p, unsmoothed(mass if weight is None else mass * weight)).sum(last)
+        shares = torch.ones_like(losses)
+    else:
+        target = _to(target, torch.int64)
+        ignored = target == ignore_index
+        classes = target.masked_fill(ignored, 0)
+        picked = log_p.gather(last, classes.unsqueeze(last)).squeeze(last)
+        shares = torch.ones_like(picked) if weight is None else weight[classes]
+        losses = -_weigh(picked, unsmoothed(shares))
+    if smoothing:
+        uniform = log_p if weight is None else _weigh(log_p, weight)
+        losses = losses - _times(uniform.mean(last), smoothing)
+    if ignored is None:
+        return losses, shares
+    return losses.masked_fill(ignored, 0), shares.masked_fill(ignored, 0)
+
+
+def _check_dtypes(**arguments: object) -> None:
+    for name, each in arguments.items():
+        if not torch.jit.is_tracing() or not isinstance(each, Tensor):
+            continue
+        if each.is_complex() or each.dtype in (torch.uint16, torch.uint32, torch.uint64):
+            raise TypeError(f"{name} is {each.dtype}, which only dynamo=True can export")
+
+
+def _has_no_classes(logits: Tensor) -> bool:
+    """The default exporter fixes a size of 0. With the other, it may stand for any size."""
+    if not torch.jit.is_tracing():
+        return logits.shape[1] == 0
+    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+        if logits.shape[1] == 0:
+            raise ValueError("input has no classes, which only dynamo=True can export")
+    return False
 
 
 def _along(logits: Tensor, dim: int, safe: bool, log: bool) -> Tensor:
     output = torch.log_softmax(logits, dim) if log else torch.softmax(logits, dim)
+    if log and logits.dtype == torch.float64:
+        # ONNX Runtime's float64 kernel keeps a NaN from the rest of its row.
+        output = output.masked_fill(output.isnan().any(dim, keepdim=True), math.nan)
     if safe:
         empty = (logits == -math.inf).all(dim, keepdim=True)
         output = output.masked_fill(empty, -math.inf if log else 0)
     return output
 
 
+def _weigh(log_p: Tensor, mass: Tensor) -> Tensor:
+    """No mass adds nothing, even at a logit of -inf."""
+    return mass * log_p.masked_fill((mass == 0) & (log_p == -math.inf), 0)
+
+
+def _total(values: Tensor) -> Tensor:
+    return values.sum(list(range(values.ndim)), keepdim=True)
+
+
+def _times(tensor: Tensor, number: float) -> Tensor:
+    """The default exporter would round a Python number to float32, and drop one that is near 1."""
+    if torch.jit.is_tracing():
+        return tensor * number
+    return tensor * torch.tensor([number], dtype=tensor.dtype, device=tensor.device)
+
+
+def _reshape(tensor: Tensor, shape: Sequence[Any]) -> Tensor:
+    if torch.jit.is_tracing():
+        return _Reshape.apply(tensor, torch.stack(list(shape)))
+    return tensor.reshape(shape)
+
+
+class _Reshape(torch.autograd.Function):
+    """In the TorchScript exporter's own Reshape, a size of 0 stands for the input's size."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, shape: Tensor) -> Tensor:
+        return tensor.reshape(shape.unbind())
+
+    @staticmethod
+    def symbolic(graph: Any, tensor: Any, shape: Any) -> Any:
+        if graph.opset >= 14:
+            return graph.op("Reshape", tensor, shape, allowzero_i=1)
+        if 0 in tensor.type().varyingSizes():
+            raise ValueError("a tuple as dim of an empty input needs opset_version 14 or later")
+        return graph.op("Reshape", tensor, shape)
+
+
 def _to_compute_dtype(input: Tensor, dtype: torch.dtype) -> Tensor:
-    return _to(_to(input, dtype), torch.promote_types(dtype, torch.float32))
+    real = input.real if input.is_complex() else input
+    return _to(_to(real, dtype), torch.promote_types(dtype, torch.float32))
 
 
 # The TorchScript exporter writes a node even for a cast or a permutation that changes nothing.

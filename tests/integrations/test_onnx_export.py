@@ -1,62 +1,26 @@
 """Both of torch's exporters write standard nodes, on which ONNX Runtime agrees with eager."""
 
-import io
-
 import pytest
 import torch
 from torch import nn
 
 import torch_softmax_ext as ext
-from tests.integrations.graphs import INF
+from tests import reference
+from tests.integrations.exports import each_exporter, export, run, strict_warnings
+from tests.support import INF
 
-onnx = pytest.importorskip("onnx")
-onnxruntime = pytest.importorskip("onnxruntime")
-
-pytestmark = [
-    pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"]),
-    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
-]
-
-
-class Model(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
-
-
-def export(function, inputs, dynamo, dynamic=False):
-    names = [f"input{index}" for index in range(len(inputs))]
-    options = {"input_names": names, "dynamo": dynamo, "verbose": False}
-    if dynamic and dynamo:
-        options["dynamic_shapes"] = (tuple([torch.export.Dim.AUTO] * x.ndim for x in inputs),)
-    elif dynamic:
-        options["dynamic_axes"] = {
-            name: {dim: f"{name}_{dim}" for dim in range(x.ndim)}
-            for name, x in zip(names, inputs, strict=True)
-        }
-    file = None if dynamo else io.BytesIO()
-    program = torch.onnx.export(Model(function).eval(), inputs, file, **options)
-    model = program.model_proto if dynamo else onnx.load_from_string(file.getvalue())
-    onnx.checker.check_model(model, full_check=True)
-    assert {node.domain for node in model.graph.node} == {""}
-    return model
+pytestmark = strict_warnings
 
 
 def assert_agrees(model, function, inputs):
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-    outputs = session.run(None, {f"input{index}": x.numpy() for index, x in enumerate(inputs)})
-    torch.testing.assert_close(
-        list(map(torch.from_numpy, outputs)), function(*inputs), equal_nan=True
-    )
+    torch.testing.assert_close(run(model, inputs), function(*inputs), equal_nan=True)
 
 
 def check(function, inputs, dynamo):
     assert_agrees(export(function, inputs, dynamo), function, inputs)
 
 
+@each_exporter
 def test_a_plain_call_is_one_node(dynamo):
     modules = nn.Sequential(ext.Softmax(1), ext.LogSoftmax())
     model = export(modules, (torch.randn(2, 3, 4),), dynamo)
@@ -64,6 +28,7 @@ def test_a_plain_call_is_one_node(dynamo):
 
 
 @pytest.mark.parametrize("op", [ext.softmax, ext.log_softmax])
+@each_exporter
 def test_every_option(op, dynamo):
     def function(x, keep, bias, scale):
         return [
@@ -87,6 +52,7 @@ def test_every_option(op, dynamo):
     check(function, (torch.randn(2, 3, 4), keep, bias, torch.rand(2, 1, 1)), dynamo)
 
 
+@each_exporter
 def test_the_loss(dynamo):
     module = ext.CrossEntropyLoss(torch.rand(5), label_smoothing=0.1)
 
@@ -120,6 +86,7 @@ def test_the_loss(dynamo):
         ((3, 2, 4), (3, 2), {"preserve_shape": True}),
     ],
 )
+@each_exporter
 def test_softmax_output(dynamo, shape, label_shape, options):
     def function(data, label):
         return [ext.softmax_output(data, label, **options) + label.sum()]
@@ -127,11 +94,13 @@ def test_softmax_output(dynamo, shape, label_shape, options):
     check(function, (torch.randn(shape), torch.ones(label_shape)), dynamo)
 
 
+@each_exporter
 def test_no_size_is_frozen(dynamo):
     def function(x, classes):
         return [
             ext.softmax(x, is_causal=True),
             ext.log_softmax(x, (0, 2)),
+            ext.softmax(x, scale=x.shape[-1] ** -0.5),
             ext.cross_entropy(x, classes, label_smoothing=0.1),
         ]
 
@@ -148,6 +117,58 @@ def test_no_size_is_frozen(dynamo):
     ],
     ids=["dim", "mask", "reduction"],
 )
+@each_exporter
 def test_a_bad_argument_is_refused_and_not_exported(function, argument, dynamo):
     with pytest.raises((ValueError, TypeError, torch.onnx.OnnxExporterError), match=argument):
         export(function, (torch.randn(2, 3),), dynamo)
+
+
+@each_exporter
+def test_a_class_of_weight_zero_may_have_a_logit_of_minus_infinity(dynamo):
+    def function(x, classes, weight):
+        return ext.cross_entropy(x, classes, weight, label_smoothing=0.1, reduction="none")
+
+    x = torch.tensor([[-INF, 1, 2], [-INF, 2, 0]])
+    inputs = x, torch.tensor([0, 2], dtype=torch.int32), torch.tensor([0.0, 1, 2])
+    (loss,) = run(export(function, inputs, dynamo), inputs)
+    assert loss.isfinite().all()
+    reference.cross_entropy(*inputs, label_smoothing=0.1, reduction="none")[0].check(loss)
+
+
+def losses(x, target):
+    return [ext.cross_entropy(x, target, reduction=each) for each in ("none", "mean", "sum")]
+
+
+def widened(x, scale):
+    return [ext.softmax(x, dtype=torch.float32, scale=scale)]
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex values")
+@pytest.mark.parametrize(
+    ("function", "inputs", "argument"),
+    [
+        (losses, (torch.eye(3), torch.tensor([0, 2, 1], dtype=torch.uint16)), "target"),
+        (losses, (torch.ones(3, 0), torch.full((3,), -100)), "input"),
+        (losses, (torch.ones(3, 0), torch.ones(3, 0)), "input"),
+        (widened, (torch.eye(3), torch.tensor(2, dtype=torch.uint32)), "scale"),
+        (lambda x, scale: widened(torch.complex(x, -x), scale), (torch.eye(3),) * 2, "input"),
+    ],
+    ids=["uint16", "no classes", "no probabilities", "uint32", "complex"],
+)
+@each_exporter
+def test_what_only_the_default_exporter_takes(function, inputs, argument, dynamo):
+    if dynamo:
+        check(function, inputs, dynamo)
+    else:
+        with pytest.raises((TypeError, ValueError), match=f"^{argument} .* only dynamo=True"):
+            export(function, inputs, dynamo)
+
+
+def test_a_tuple_of_dims_before_opset_14_needs_an_input_that_is_not_empty():
+    def function(x):
+        return [ext.softmax(x, (0, 2))]
+
+    inputs = (torch.randn(2, 3, 4),)
+    assert_agrees(export(function, inputs, dynamo=False, opset_version=13), function, inputs)
+    with pytest.raises(ValueError, match="dim of an empty input needs opset_version 14"):
+        export(function, (torch.ones(2, 3, 0),), dynamo=False, opset_version=13)
