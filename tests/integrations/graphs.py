@@ -1,10 +1,12 @@
 """Runs a function through the backend's rewrite, and compares it with the function itself."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
+import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_softmax_ext._compiler import rewrite
 
@@ -34,6 +36,39 @@ class Recorder(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+class Float64Shadow(TorchDispatchMode):
+    """Repeats each op in float64 on a twin of its memory, so views and writes mean the same."""
+
+    def __init__(self):
+        super().__init__()
+        self.twins = {}
+
+    def exact(self, value):
+        if isinstance(value, torch.dtype) and value.is_floating_point:
+            return torch.float64
+        if not (torch.is_tensor(value) and value.is_floating_point()):
+            return value
+        storage = value.untyped_storage()
+        if storage not in self.twins:
+            self.twins[storage] = value.new_empty(0).set_(storage).to(torch.float64, copy=True)
+        return self.twins[storage].as_strided(value.shape, value.stride(), value.storage_offset())
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        exact_args, exact_kwargs = tree_map(self.exact, (args, kwargs or {}))
+        results = op(*args, **(kwargs or {}))
+        exact_results = op(*exact_args, **exact_kwargs)
+        for result, exact in zip(tree_leaves(results), tree_leaves(exact_results), strict=True):
+            is_float = torch.is_tensor(result) and result.is_floating_point()
+            if is_float and result.untyped_storage() not in self.twins:
+                self.exact(result).copy_(exact)
+        return results
+
+
+def rewrite_all(module):
+    """The rewrite with every call admitted, which shows the rules on the smallest graphs."""
+    return rewrite(module, admits=lambda call: True)
+
+
 class Rewritten:
     """A function whose rewritten graphs run eagerly, which keeps their strides and writes real."""
 
@@ -48,7 +83,7 @@ class Rewritten:
         return self.function(*inputs)
 
     def _backend(self, module, _):
-        self.graphs.append(rewrite(module))
+        self.graphs.append(rewrite_all(module))
 
         def run(*inputs):
             with Recorder() as recorder:
@@ -80,19 +115,54 @@ def duplicate(tensor):
     return copy.requires_grad_(tensor.requires_grad)
 
 
-def observe(function, inputs):
-    """The outputs, the inputs afterwards and their gradients, from a run on copies."""
+def observe(function, inputs, context=None, writes=False):
+    """The outputs, the inputs afterwards and their gradients, from a run on copies.
+
+    With `writes`, the caller doubles the first output in place before the backward pass.
+    """
     inputs = [duplicate(tensor) for tensor in inputs]
-    outputs = tree_leaves(function(*inputs))
-    tracked = [output for output in outputs if output.requires_grad]
-    generator = torch.Generator().manual_seed(0)
-    incoming = [torch.randn(y.shape, generator=generator).bfloat16().to(y) for y in tracked]
-    torch.autograd.backward(tracked, incoming)
+    with context or nullcontext():
+        outputs = tree_leaves(function(*inputs))
+        if writes:
+            outputs[0].mul_(2)
+        tracked = [output for output in outputs if output.requires_grad]
+        with _disable_current_modes():
+            generator = torch.Generator().manual_seed(0)
+            incoming = [torch.randn(y.shape, generator=generator).bfloat16().to(y) for y in tracked]
+        torch.autograd.backward(tracked, incoming)
     return outputs, inputs, [tensor.grad for tensor in inputs]
+
+
+def observe_with_float64(function, inputs, writes=False):
+    """What `observe` gives, and the same with no rounding to fewer than 64 bits on the way."""
+    shadow = Float64Shadow()
+    observed = observe(function, inputs, shadow, writes)
+    with torch.no_grad():
+        return observed, tree_map(shadow.exact, observed)
+
+
+def autograd_refuses(function, inputs):
+    try:
+        observe(function, inputs)
+    except RuntimeError as error:
+        return "inplace" in str(error).replace("-", "")
+    return False
 
 
 def significant_strides(tensor):
     return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+
+
+def assert_as_accurate(got, peer, exact, eps):
+    """`got` is about as near to the float64 result as `peer` is, given its roundings of `eps`."""
+    assert (got.shape, got.dtype) == (peer.shape, peer.dtype)
+    got, peer, exact = (tensor.detach().double() for tensor in (got, peer, exact))
+    size, peer_error = (t.nan_to_num(0, 0, 0).abs().max().item() for t in (exact, peer - exact))
+    # The kernels' own arithmetic is on terms near 1, which may cancel.
+    arithmetic = 8 * min(eps, torch.finfo(torch.float32).eps) * max(size, 1)
+    allowed = 2 * peer_error + eps / 2 * size + arithmetic
+    good = got.isclose(exact, 0, allowed, equal_nan=True) | got.isclose(peer, 0, 0, equal_nan=True)
+    assert good.all(), f"{got[~good]} is not within {allowed:.3g} of {exact[~good]}"
 
 
 def assert_same(actual, original, inputs, eps=None):
@@ -100,16 +170,18 @@ def assert_same(actual, original, inputs, eps=None):
 
     `eps` is that of the narrowest type on the way, by default among the inputs and outputs.
     """
-    ours, theirs = observe(actual, inputs), observe(original, inputs)
+    theirs, exact = observe_with_float64(original, inputs)
     floats = [t for t in (*inputs, *theirs[0]) if t.is_floating_point()]
     eps = eps or max(torch.finfo(tensor.dtype).eps for tensor in floats)
-    for got, expected in zip(tree_leaves(ours), tree_leaves(theirs), strict=True):
-        if expected is None:
+    assert_observed_alike(observe(actual, inputs), theirs, exact, eps)
+
+
+def assert_observed_alike(ours, theirs, exact, eps):
+    for got, peer, value in zip(*map(tree_leaves, (ours, theirs, exact)), strict=True):
+        if peer is None:
             assert got is None
-            continue
-        # Stock rounds at every step, by up to half an eps of the largest term.
-        size = expected.detach().double().nan_to_num(0, 0, 0).abs().max().clamp(min=1).item()
-        torch.testing.assert_close(got, expected, rtol=0, atol=8 * eps * size, equal_nan=True)
+        else:
+            assert_as_accurate(got, peer, value, eps)
     for got, expected in zip(ours[0], theirs[0], strict=True):
         assert significant_strides(got) == significant_strides(expected)
         assert got.requires_grad == expected.requires_grad
@@ -120,6 +192,10 @@ def check(function, *inputs, eps=None, dynamic=False):
     rewritten = Rewritten(function, dynamic)
     assert_same(rewritten, function, inputs, eps)
     return rewritten
+
+
+def cases(**functions):
+    return pytest.mark.parametrize("function", functions.values(), ids=functions)
 
 
 def logits(*shape, dtype=torch.float32, grad=True):

@@ -4,13 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.integrations.graphs import INF, Rewritten, check, logits
+from tests.integrations.graphs import INF, Rewritten, cases, check, logits
 
 ONLY_SOFTMAX = ["softmax_ext::softmax"]
-
-
-def cases(**functions):
-    return pytest.mark.parametrize("function", functions.values(), ids=functions)
 
 
 def keep_mask():
@@ -58,6 +54,12 @@ def test_hiding_is_folded_and_an_empty_row_stays_nan(function, op):
     assert rewritten.fused["scale"] == 0.5
     assert torch.equal(rewritten.fused["mask"].squeeze(0), keep)
     assert rewritten(x, keep)[:, 0].isnan().all()
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_mask_is_folded_along_any_one_dim(dim):
+    rewritten = check(lambda x, m: (x * 0.5 + m).softmax(dim), logits(2, 3, 4), logits(3, 4))
+    assert rewritten.ops == ONLY_SOFTMAX
 
 
 @pytest.mark.parametrize("fill", [-1e9, torch.finfo(torch.float32).min, INF, 0.0])

@@ -1,14 +1,17 @@
-"""The backend as a user meets it: by name, and through Inductor."""
+"""The backend as a user meets it: by name, with its settings, and through Inductor."""
 
+import inspect
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._inductor import config
+from torch._inductor import compile_fx, config
 
-from tests.integrations.graphs import INF, Rewritten, assert_same, check, logits, ops_run_by
+from tests.integrations.graphs import INF, assert_same, check, logits, ops_run_by
+from torch_softmax_ext._compiler import backend
 
 
 @pytest.fixture(autouse=True)
@@ -26,17 +29,20 @@ def test_it_is_found_with_no_import():
 
 
 def test_training_with_dynamic_shapes_compiles_once():
-    def function(x, keep, target):
+    def function(x, y, z, keep, target):
         attention = (x / 3).masked_fill(~keep, -INF).softmax(-1)
-        columns = x.transpose(0, 2).log_softmax(-1).transpose(0, 2)
-        scores = x * 2
-        loss = F.cross_entropy(scores, target)
-        return attention, columns, loss, scores.zero_()
+        columns = y.transpose(0, 2).log_softmax(-1).transpose(0, 2)
+        return attention, columns, F.cross_entropy(z, target)
 
     def inputs(a, b, c):
-        return logits(a, b, c), torch.arange(c) != 1, torch.randint(b, (a, c))
+        tensors = logits(a, b, c), logits(c, b, a).detach().permute(2, 1, 0), logits(a, b, c)
+        return (
+            *(x.requires_grad_() for x in tensors),
+            torch.arange(c) != 1,
+            torch.randint(b, (a, c)),
+        )
 
-    compiled = torch.compile(function, backend="softmax_ext", dynamic=True, fullgraph=True)
+    compiled = torch.compile(function, backend=backend, dynamic=True, fullgraph=True)
     assert_same(compiled, function, inputs(2, 3, 4))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same(compiled, function, inputs(7, 5, 6))
@@ -67,75 +73,47 @@ def test_settings_reach_inductor_and_do_not_outlive_the_call(arguments, setting)
     seen = []
     with config.patch(post_grad_custom_post_pass=lambda _: seen.append(getattr(config, setting))):
         before = config.get_config_copy()
-        torch.compile(lambda x: x.softmax(0), backend="softmax_ext", **arguments)(torch.ones(3))
+        torch.compile(lambda x: x.softmax(0), backend=backend, **arguments)(torch.ones(3))
         assert config.get_config_copy() == before
     assert seen == [True]
 
 
 def test_an_unknown_option_is_named():
     with pytest.raises(RuntimeError, match="no_such_option"):
-        torch.compile(torch.sin, backend="softmax_ext", options={"no_such_option": 1})(
-            torch.ones(1)
-        )
+        torch.compile(torch.sin, backend=backend, options={"no_such_option": 1})(torch.ones(1))
 
 
-def attention(scores):
-    def function(q, k, v, mask):
-        return F.dropout(scores(q @ k.transpose(-2, -1), mask).softmax(-1), 0.1, False) @ v
-
-    return function
-
-
-def attention_inputs(grad=False):
-    return *(logits(2, 4, 8, 16, grad=grad) for _ in range(3)), torch.randn(2, 1, 8, 8)
-
-
-@pytest.mark.parametrize(
-    "scores", [lambda x, _: x * 0.25, lambda x, mask: x / 4 + mask], ids=["plain", "masked"]
+@pytest.mark.skipif(
+    "name" not in inspect.signature(torch.compile).parameters, reason="torch.compile takes no name"
 )
-@torch.no_grad()
-def test_inductor_still_fuses_the_attention_that_it_knows(scores):
-    compiled, inputs = torch.compile(attention(scores), backend="softmax_ext"), attention_inputs()
-    assert_same(compiled, attention(scores), inputs)
-    assert any("flash_attention" in op for op in ops_run_by(compiled, *inputs))
+def test_a_name_reaches_inductor():
+    with mock.patch.object(compile_fx, "compile_fx", wraps=compile_fx.compile_fx) as spy:
+        compiled = torch.compile(lambda x: x.softmax(0), backend=backend, name="router")
+        assert compiled(torch.ones(2)).tolist() == [0.5, 0.5]
+    assert spy.call_args.kwargs["compile_region_name"] == "router"
 
 
-@pytest.mark.parametrize(
-    "scores",
-    [lambda x, mask: x * 0.25 + mask, lambda x, mask: (x / 4).masked_fill(mask > 1, -INF)],
-    ids=["multiplied and masked", "filled"],
+@pytest.mark.skipif(
+    not hasattr(torch._dynamo.config, "use_cpp_fake_tensor"), reason="torch has no C++ fakes"
 )
-@torch.no_grad()
-def test_attention_that_inductor_does_not_fuse_is_rewritten(scores):
-    inputs = attention_inputs()
-    assert check(attention(scores), *inputs).fused["scale"] == 0.25
-    # If Inductor learns one of these forms, `attention.py` must learn to leave it alone.
-    fusions = torch._dynamo.utils.counters["inductor"]["fuse_attention"]
-    with (
-        config.patch(post_grad_custom_pre_pass=stop_compiling),
-        pytest.raises(Exception, match="far enough"),
-    ):
-        torch.compile(attention(scores))(*inputs)
-    assert torch._dynamo.utils.counters["inductor"]["fuse_attention"] == fusions
+def test_fake_tensors_made_in_cpp_get_the_same_rewrites():
+    mask = torch.nn.Parameter(torch.randn(5), requires_grad=False)
 
+    def function(x, y, target):
+        rows = torch.vmap(lambda row: row.softmax(0))(y.detach())
+        return (x * 2 + mask).softmax(-1), F.cross_entropy(y.float(), target), rows
 
-def stop_compiling(_):
-    raise RuntimeError("far enough")
+    def calls():
+        torch._dynamo.reset()
+        compiled = torch.compile(function, backend=backend)
+        assert_same(compiled, function, inputs)
+        return [op for op in ops_run_by(compiled, *inputs) if op.startswith("softmax_ext::")]
 
-
-@pytest.mark.parametrize(("p", "rewritten"), [(0.0, False), (0.1, True)])
-def test_attention_in_training_is_rewritten_on_the_cpu_only_with_dropout(p, rewritten):
-    function = Rewritten(lambda q, k, v, _: F.dropout((q @ k.mT / 4).softmax(-1), p=p) @ v)
-    function(*attention_inputs(grad=True))
-    assert ("softmax_ext::softmax" in function.ops) == rewritten
-
-
-def test_attention_whose_weights_are_returned_is_rewritten():
-    def function(q, k, v, _):
-        weights = (q @ k.mT * 0.25).softmax(-1)
-        return weights @ v, weights
-
-    assert check(function, *attention_inputs()).fused["scale"] == 0.25
+    inputs = logits(4, 5), logits(4, 5, dtype=torch.bfloat16), torch.tensor([0, 4, 2, 0])
+    with torch._dynamo.config.patch(use_cpp_fake_tensor=True):
+        ops = calls()
+    assert ops == calls()
+    assert sorted(ops) == ["softmax_ext::_cross_entropy_forward", "softmax_ext::softmax"]
 
 
 def test_a_hiding_mask_is_inverted_outside_inductor():
@@ -144,6 +122,6 @@ def test_a_hiding_mask_is_inverted_outside_inductor():
 
     torch._dynamo.reset()
     x, hidden = torch.randn(2, 9, 9), torch.ones(9, 9, dtype=torch.bool).triu(1)
-    compiled = torch.compile(attend, backend="softmax_ext")
+    compiled = torch.compile(attend, backend=backend)
     torch.testing.assert_close(compiled(x, hidden), attend(x, hidden))
     assert "softmax_ext::_invert" in ops_run_by(compiled, x, hidden)

@@ -12,8 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_softmax_ext as ext
-from tests.integrations.graphs import ops_run_by
-from torch_softmax_ext._compiler import rewrite
+from tests.integrations.graphs import ops_run_by, rewrite_all
 
 transformers = pytest.importorskip("transformers")
 
@@ -37,7 +36,7 @@ PRETRAINED = {
 
 
 def rewrite_only(module, _):
-    return rewrite(module)
+    return rewrite_all(module)
 
 
 MODELS = [

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.integrations.graphs import Rewritten, assert_same, aten, check, logits
-from torch_softmax_ext._compiler import rewrite
+from tests.integrations.graphs import Rewritten, assert_same, aten, check, logits, rewrite_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:Implicit dimension", "ignore:size_average")
 
@@ -145,7 +144,7 @@ def test_both_branches_of_a_cond_are_rewritten():
         return torch.cond(x.sum() > 0, lambda x: x.softmax(0), lambda x: x.log_softmax(1), (x,))
 
     def backend(module, _):
-        assert rewrite(module).print_readable(print_output=False).count("ops.softmax_ext") == 2
+        assert rewrite_all(module).print_readable(print_output=False).count("ops.softmax_ext") == 2
         return module
 
     compiled = torch.compile(function, backend=backend, fullgraph=True)

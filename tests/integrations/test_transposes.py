@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torch_softmax_ext as ext
-from tests.integrations.graphs import check, logits
+from tests.integrations.graphs import INF, Rewritten, assert_same, check, logits
 
 SHAPE = (2, 3, 4, 5)
 DIMS = range(-4, 4)
@@ -21,6 +21,15 @@ def inverse(order):
 def normalize(x, dim):
     """Each dim is met twice: negative in a log-softmax, and positive in a softmax."""
     return x.log_softmax(dim) if dim < 0 else x.softmax(dim)
+
+
+def negated(results):
+    """New tensors. A copy that the caller gets, and may write to, has to stay one in training."""
+    return [-result for result in results]
+
+
+def fused(rewritten):
+    return [call.arguments for call in rewritten.calls if call.name.startswith("softmax_ext::")]
 
 
 def count(rewritten):
@@ -40,21 +49,21 @@ def count(rewritten):
 def test_a_pair_cancels_and_its_copies_go(order):
     back = inverse(order)
     rewritten = check(
-        lambda x: [normalize(x.permute(order), dim).permute(back).contiguous() for dim in DIMS],
+        lambda x: negated(normalize(x.permute(order), d).permute(back).contiguous() for d in DIMS),
         logits(*SHAPE),
     )
     assert count(rewritten) == (0, 0)
-    assert [call.arguments["dim"] for call in rewritten.calls] == [[order[dim]] for dim in DIMS]
+    assert [call["dim"] for call in fused(rewritten)] == [[order[dim]] for dim in DIMS]
 
 
 @every_permutation
-def test_a_pair_whose_strides_are_seen_cancels_and_keeps_one_copy(order):
+def test_a_pair_whose_strides_are_seen_stays(order):
     back = inverse(order)
 
     def function(x):
         return [x.permute(order).softmax(dim).permute(back) for dim in range(4)]
 
-    assert count(check(function, logits(*SHAPE))) == (0, 4)
+    assert count(check(function, logits(*SHAPE))) == (8, 4)
 
 
 @every_permutation
@@ -85,17 +94,18 @@ def test_every_spelling_of_a_transpose_cancels():
             torch.permute(x, (0, -1, 1, 2)).softmax(1).permute(dims=(0, 2, 3, 1)),
             x.transpose(0, 1).transpose(1, 2).softmax(0).permute(2, 0, 1, 3),
         )
-        return [result.contiguous() for result in results]
+        return negated(result.contiguous() for result in results)
 
     assert count(check(function, logits(*SHAPE))) == (0, 0)
-    assert count(check(lambda x: x.T.softmax(1).t().contiguous(), logits(3, 4))) == (0, 0)
+    assert count(check(lambda x: -x.T.softmax(1).t().contiguous(), logits(3, 4))) == (0, 0)
 
 
-def test_two_transposes_that_do_not_cancel_merge_and_save_a_copy():
+def test_two_transposes_that_do_not_cancel_merge_if_that_saves_the_copies():
     def function(x):
-        return x.permute(1, 2, 3, 0).softmax(-1).transpose(0, 1).contiguous()
+        return -x.permute(1, 2, 3, 0).softmax(-1).permute(2, 3, 0, 1).contiguous()
 
-    assert count(check(function, logits(*SHAPE))) == (1, 1)
+    x = logits(5, 2, 3, 4).detach().permute(1, 2, 3, 0).requires_grad_()
+    assert count(check(function, x)) == (1, 0)
 
 
 def test_a_transpose_moves_into_a_matrix_product():
@@ -107,12 +117,43 @@ def test_a_later_view_finds_the_strides_that_it_needs():
     def function(x):
         return (x.transpose(0, 2).softmax(1).transpose(0, 2) * 2).transpose(0, 2).view(-1)
 
-    assert count(check(function, logits(2, 3, 4))) == (1, 1)
+    assert count(check(function, logits(2, 3, 4))) == (3, 1)
 
 
 def test_a_result_that_was_a_copy_may_still_be_written_before_backward():
-    rewritten = check(lambda x: x.t().softmax(-1).t().contiguous().mul_(2), logits(3, 4))
-    assert count(rewritten) == (0, 1)
+    rewritten = check(lambda x: -x.t().softmax(-1).t().contiguous().mul_(2), logits(3, 4))
+    assert "clone" in rewritten.ops
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.mT.softmax(-1).mT.contiguous(),
+        lambda x: x.mT.log_softmax(-1).mT.contiguous().view(-1),
+        lambda x: x.softmax(-1).to(torch.float32, copy=True),
+    ],
+    ids=["transposes", "a view of it", "cast"],
+)
+def test_the_caller_may_write_to_a_result_that_was_a_copy(function):
+    rewritten = Rewritten(function)
+    assert_same(lambda x: rewritten(x).mul_(2), lambda x: function(x).mul_(2), [logits(2, 3, 4)])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, mask: (x + mask.mT).mT.softmax(-1).mT,
+        lambda x, mask: (x.mT * 0.5 + mask).softmax(-1).mT,
+        lambda x, mask: (x.permute(1, 2, 0) + mask[0, :2]).softmax(0).permute(2, 0, 1),
+        lambda x, mask: x.mT.masked_fill(mask > 1, -INF).softmax(-1).mT,
+    ],
+    ids=["before", "between", "fewer dims", "hiding"],
+)
+def test_a_mask_is_folded_while_a_pair_cancels(function):
+    rewritten = check(lambda *a: -function(*a).contiguous(), logits(2, 3, 4), logits(4, 3))
+    assert rewritten.fused["mask"] is not None
+    assert rewritten.fused["input"].is_contiguous()
+    assert not {"add", "mul", "masked_fill", "clone"} & set(rewritten.ops)
 
 
 def test_a_transpose_with_a_second_user_stays():
@@ -155,17 +196,18 @@ def test_a_set_of_dims_is_mapped_through_a_pair(order):
         for axis in (1, 2):  # ONNX's Softmax before opset 13
             y = x.permute(order)
             results.append(y.flatten(axis).flatten(0, axis - 1).softmax(1).reshape(y.shape))
-        return [result.permute(back).contiguous() for result in results]
+        return negated(result.permute(back).contiguous() for result in results)
 
     rewritten = check(function, logits(*SHAPE))
     assert count(rewritten) == (0, 0)
     expected = [sorted(order[::3]), sorted(order[1:]), sorted(order[2:])]
-    assert [call.arguments["dim"] for call in rewritten.calls] == expected
+    assert [call["dim"] for call in fused(rewritten)] == expected
 
 
 def test_transposes_cancel_for_every_size_without_a_recompile():
     def function(x):
-        return x.transpose(0, 2).flatten(1).softmax(1).view(x.shape[::-1]).transpose(0, 2)
+        y = x.transpose(0, 2).flatten(1).softmax(1).view(x.shape[::-1]).transpose(0, 2)
+        return -y.contiguous()
 
     rewritten = check(function, logits(2, 3, 4), dynamic=True)
     x = logits(5, 7, 6)

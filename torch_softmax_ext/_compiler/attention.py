@@ -1,68 +1,71 @@
-"""Finds the softmaxes that Inductor fuses with the matrix products on either side.
+"""Asks Inductor which softmaxes it turns into fused attention.
 
-Fused attention never writes the scores to memory, which no separate softmax can match. Inductor
-looks for it among stock ops only, so a rewrite there would make the model slower.
+Fused attention never writes the scores to memory, which no separate softmax can match. Which forms
+Inductor knows depends on its release, the device, the dtypes and the settings, and no public
+function tells. So a copy of the graph is compiled until Inductor's patterns have run.
 """
 
-from torch.fx import Node
+import copy
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from torch.fx import GraphModule, Node
 
 from . import spellings, steps
-from .nodes import always_equal, example, is_plain, only_reader, operands
+from .nodes import example, operands
 
-_FILLS = spellings.MASKED_FILL | spellings.WHERE
-_MASKS = _FILLS | spellings.ADD
-_BEFORE = _MASKS | spellings.MUL | spellings.DIV | spellings.CAST | spellings.RESHAPE
-_AFTER = spellings.CAST | spellings.DROPOUT
+Origin = tuple[str, ...]
 
 
-def is_left_to_inductor(node: Node, softmax: steps.Softmax) -> bool:
-    """Whether `node` is the softmax of an attention block that Inductor would make faster."""
-    value = example(node)
-    if softmax.log or softmax.dims != (value.ndim - 1,) or value.ndim < 3:
+class _PatternsAppliedError(Exception):
+    """Ends the trial compilation before any code is generated, and carries its forward graph."""
+
+
+def could_be_fused(softmax: Node) -> bool:
+    """Whether this softmax is worth asking about: it is of batched matrices from a product."""
+    step = steps.read(softmax)
+    if not isinstance(step, steps.Softmax) or step.log or example(softmax).ndim < 3:
         return False
-    before, after = _path_from_product(softmax.input), _path_to_product(node)
-    if before is None or after is None:
-        return False
-    if value.is_cpu and any(map(_drops_out, after)):  # The CPU's fused kernel has no dropout.
-        return False
-    called = {spellings.target(step) for step in before}
-    # Inductor's patterns with a mask divide the scores or leave them be, and fill from a tensor.
-    multiplies_and_masks = called & spellings.MUL and called & _MASKS
-    return not multiplies_and_masks and not any(map(_fills_with_number, before))
+    sources = {softmax}
+    for node in reversed(softmax.graph.nodes):
+        if node in sources:
+            sources.update(operands(node))
+    return any(spellings.target(node) in spellings.PRODUCT for node in sources)
 
 
-def _path_from_product(node: Node) -> list[Node] | None:
-    """The scaling and masking between a matrix product and `node`; None if there is more."""
-    if only_reader(node) is None:
-        return None
-    if spellings.target(node) in spellings.MATMUL:
-        return []
-    if spellings.target(node) in _BEFORE:
-        for operand in filter(is_plain, operands(node)):
-            if always_equal(example(operand).numel(), example(node).numel()):
-                path = _path_from_product(operand)
-                if path is not None:
-                    return [*path, node]
-    return None
+def fused_origins(
+    module: GraphModule, example_inputs: Sequence[Any], config: dict[str, Any]
+) -> set[Origin]:
+    """The origins of the nodes that vanish when Inductor fuses this graph's attention."""
+    remaining = _nodes(_after_patterns(module, example_inputs, config))
+    # Where the fused kernel cannot serve, as with dropout on the CPU, a match becomes plain ops.
+    if not any("_scaled_dot_product" in str(node.target) for node in remaining):
+        return set()
+    return set(map(origin, _nodes(module))) - set(map(origin, remaining))
 
 
-def _path_to_product(node: Node) -> list[Node] | None:
-    """The casts and dropout between `node` and a matrix product; None if there is more."""
-    path: list[Node] = []
-    while (reader := only_reader(node)) and operands(reader)[0] is node:
-        if spellings.target(reader) in spellings.MATMUL:
-            return path
-        if spellings.target(reader) not in _AFTER:
-            break
-        path.append(node := reader)
-    return None
+def origin(node: Node) -> Origin:
+    """Names the node of Dynamo's graph that this one is, or was traced from."""
+    return tuple(name for name, _ in node.meta.get("source_fn_stack", ()))
 
 
-def _drops_out(node: Node) -> bool:
-    given = dict(zip(("input", "p", "training"), node.args, strict=False), **node.kwargs)
-    is_on = given.get("p", True) and given.get("training", given.get("train", True))
-    return spellings.target(node) in spellings.DROPOUT and bool(is_on)
+def _nodes(module: GraphModule) -> list[Node]:
+    bodies = [body for body in module.modules() if isinstance(body, GraphModule)]
+    return [node for body in bodies for node in body.graph.nodes]
 
 
-def _fills_with_number(node: Node) -> bool:
-    return spellings.target(node) in _FILLS and len(node.all_input_nodes) < 3
+def _after_patterns(
+    module: GraphModule, example_inputs: Sequence[Any], config: dict[str, Any]
+) -> GraphModule:
+    from torch._inductor.compile_fx import compile_fx  # which takes seconds to import
+
+    def stop(forward: GraphModule, *_: Any, **__: Any) -> NoReturn:
+        raise _PatternsAppliedError(forward)
+
+    # A hit in a cache would skip the patterns.
+    config = config | {"fx_graph_cache": False, "fx_graph_remote_cache": False}
+    try:
+        compile_fx(copy.deepcopy(module), example_inputs, stop, config)
+    except _PatternsAppliedError as applied:
+        return applied.args[0]
+    raise AssertionError("Inductor compiled a graph without its inner compiler")

@@ -3,7 +3,6 @@
 import logging
 
 import torch
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Node
 
 from . import nodes, safety, steps
@@ -45,7 +44,7 @@ def cast_last(user: Node, input: Node) -> Node:
         or source is None
         or example(source).dtype == dtype
         # Only then has the source the strides of its cast, which the views rely on.
-        or not is_non_overlapping_and_dense_or_false(example(source))
+        or not nodes.is_dense(example(source))
         or not safety.can_merge([cast, *views, user], user)
     ):
         return input

@@ -65,12 +65,19 @@ def boolean_mask(fusion: Fusion) -> Fusion | None:
     return None
 
 
+def fuses_masks(fusion: Fusion) -> bool:
+    """Whether the kernels apply a mask to this call themselves, rather than into a temporary."""
+    input = example(fusion.input)
+    if input.is_cpu:
+        return len(fusion.dims) == 1
+    return fusion.dims == (input.ndim - 1,) and fusion.order is None
+
+
 def _can_mask(fusion: Fusion, logits: Node, mask: Node) -> bool:
     return (
         fusion.mask is None
         and fusion.scale is None
-        # Along other dims a masked call copies its input, and Inductor's own loop is cheaper.
-        and fusion.dims == (example(logits).ndim - 1,)
+        and fuses_masks(fusion)
         and is_plain(mask)
         and example(mask).device == example(logits).device
         and _can_load(fusion, logits)

@@ -10,16 +10,6 @@ Order = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Transposed:
-    """What follows a softmax that was moved ahead of its transposes."""
-
-    order: Order
-    """The one permutation that remains."""
-    layout: Order | None
-    """The result's dims as they must lie in memory, slowest first; None if nothing can tell."""
-
-
-@dataclass(frozen=True)
 class Fusion:
     """`result` is the softmax of `input`, with these options. Rules grow it at both ends."""
 
@@ -33,7 +23,10 @@ class Fusion:
     scale: float | None
     mask: Node | None = None
     invert_mask: bool = False
-    transposed: Transposed | None = None
+    mask_order: Order | None = None
+    """The permutation that lines the mask up with `input`, if transposes lay between them."""
+    order: Order | None = None
+    """The one permutation that follows a softmax that was moved ahead of its transposes."""
 
     @property
     def result(self) -> Node:

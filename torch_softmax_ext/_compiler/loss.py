@@ -1,6 +1,7 @@
 """Replaces `cross_entropy`, or `nll_loss` of a log-softmax, with one call of the op."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch.fx import Node
 from torch.nn import _reduction
 
 from . import casts, nodes, safety, spellings, steps
-from .nodes import example, is_plain
+from .baseline import Call
+from .nodes import always_equal, example, is_plain
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +24,7 @@ class _Loss:
     options: dict[str, Any]
 
 
-def rewrite_loss(node: Node) -> None:
+def rewrite_loss(node: Node, admits: Callable[[Call], bool]) -> None:
     """Rewrite `node` if it is a cross-entropy."""
     loss = _read(node)
     if loss is None:
@@ -39,6 +41,9 @@ def rewrite_loss(node: Node) -> None:
     logits = casts.cast_last(absorbed[0], logits)
     while (source := casts.uncast(logits, dtype)) and safety.can_merge([logits, *absorbed], node):
         absorbed, logits = [logits, *absorbed], source
+    others = [loss.target, loss.weight] if loss.weight else [loss.target]
+    if not admits(Call(node, absorbed, logits, others, _copies(logits, loss.target), is_loss=True)):
+        return
     if example(node).requires_grad and safety.may_be_written_after(node, logits):
         # The op saves the logits, which stock does not. Inductor drops a clone that is not needed.
         logits = nodes.insert(node, torch.clone, logits)
@@ -48,11 +53,24 @@ def rewrite_loss(node: Node) -> None:
     nodes.replace(absorbed, node, call)
 
 
+def _copies(logits: Node, target: Node) -> bool:
+    """Whether the op may copy logits with gaps, or probabilities that lie in another order."""
+    input, probabilities = example(logits), example(target)
+    if probabilities.is_floating_point() and not always_equal(
+        probabilities.stride(), input.stride()
+    ):
+        return True
+    return not (nodes.is_dense(input) or always_equal(input.stride(_class_dim(logits)), 1))
+
+
+def _class_dim(logits: Node) -> int:
+    return min(1, example(logits).ndim - 1)
+
+
 def _before_log_softmax(node: Node) -> Node | None:
     """The logits, if `node` is their plain log-softmax over the class dim."""
     step = steps.read(node)
-    class_dim = min(1, example(node).ndim - 1)
-    if step is None or step != steps.Softmax(step.input, (class_dim,), log=True):
+    if step is None or step != steps.Softmax(step.input, (_class_dim(node),), log=True):
         return None
     return step.input if casts.widens(example(step.input).dtype, example(node).dtype) else None
 

@@ -1,11 +1,17 @@
-"""What Dynamo recorded about a node, and the few edits that the rewrites make to a graph."""
+"""What Dynamo recorded about a node, and the few edits that the rewrites make to a graph.
+
+Dynamo's examples are fake tensors, which torch has no public way to recognise, to compute with, or
+to ask about their layout when a size is unknown. Those private functions are all used from here.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._prims_common import is_contiguous_or_false, is_non_overlapping_and_dense_or_false
+from torch._subclasses.fake_tensor import FakeTensor, maybe_get_fake_mode
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
@@ -25,7 +31,9 @@ def is_plain(argument: object) -> bool:
         return False
     value = example(argument)
     return (
-        type(value) is FakeTensor
+        # A fake that is made in C++ has its real tensor's class, and so has a `torch.func` wrapper.
+        type(value) in (FakeTensor, torch.Tensor, torch.nn.Parameter)
+        and not is_functorch_wrapped_tensor(value)
         and value.layout == torch.strided
         and value.device.type in ("cpu", "cuda")
     )
@@ -55,6 +63,16 @@ def _reshapes_in_place(node: Node) -> bool:
 def always_equal(first: Any, second: Any) -> bool:
     """Whether two sizes or shapes agree for every input, without adding a guard."""
     return statically_known_true(sym_eq(first, second))
+
+
+def is_contiguous(value: torch.Tensor) -> bool:
+    """False, and no error, where that depends on the data."""
+    return is_contiguous_or_false(value)
+
+
+def is_dense(value: torch.Tensor) -> bool:
+    """Whether some permutation of a tensor is contiguous; False where that depends on the data."""
+    return is_non_overlapping_and_dense_or_false(value)
 
 
 def operands(node: Node) -> list[Node]:
@@ -88,8 +106,9 @@ def refresh(node: Node) -> None:
     """Work out a node's example again from those of its inputs."""
     function = spellings.target(node) if node.op == "call_method" else node.target
     args, kwargs = map_arg((node.args, node.kwargs), example)
-    assert callable(function)
-    with example(node).fake_mode, enable_python_dispatcher():
+    fake_mode = maybe_get_fake_mode(example(node))
+    assert callable(function) and fake_mode
+    with fake_mode, enable_python_dispatcher():
         node.meta["example_value"] = function(*args, **kwargs)
 
 

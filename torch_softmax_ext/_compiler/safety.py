@@ -48,6 +48,11 @@ def may_be_written_after(node: Node, operand: Node) -> bool:
     return any(_may_write(other, operand) for other in _between(node, output))
 
 
+def may_be_returned(node: Node) -> bool:
+    """Whether the graph's caller gets this tensor or an alias of it, and so may write to it."""
+    return any(may_alias(node, output) for output in node.graph.output_node().all_input_nodes)
+
+
 def may_alias(first: Node, second: Node) -> bool:
     if is_plain(first) and is_plain(second):
         return _storage(first) == _storage(second)

@@ -1,12 +1,14 @@
 """Replaces a softmax, and all that the rules can absorb around it, with one call of the op."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from . import attention, casts, folds, nodes, safety, steps, transposes
+from . import casts, folds, nodes, safety, steps, transposes, views
+from .baseline import Call
 from .fusion import Fusion
 from .nodes import example
 
@@ -28,13 +30,10 @@ _RULES = (
 )
 
 
-def rewrite_softmax(node: Node) -> None:
+def rewrite_softmax(node: Node, admits: Callable[[Call], bool]) -> None:
     """Rewrite `node` if it is a softmax or a log-softmax."""
     step = steps.read(node)
     if not isinstance(step, steps.Softmax):
-        return
-    if attention.is_left_to_inductor(node, step):
-        logger.debug("%s: left for Inductor to turn into fused attention", node)
         return
     fusion = Fusion(
         softmax=node,
@@ -48,6 +47,8 @@ def rewrite_softmax(node: Node) -> None:
     )
     while larger := _grow(fusion):
         fusion = larger
+    if not admits(_describe(fusion)):
+        return
     call = _emit(fusion)
     logger.debug("%s: moved onto softmax_ext, over dims %s", node, fusion.dims)
     nodes.replace(fusion.absorbed, fusion.result, call)
@@ -56,11 +57,31 @@ def rewrite_softmax(node: Node) -> None:
 def _grow(fusion: Fusion) -> Fusion | None:
     for rule in _RULES:
         larger = rule(fusion)
-        if larger and safety.can_merge(larger.absorbed, larger.softmax):
+        if larger and safety.can_merge(larger.absorbed, larger.softmax) and not _exposes(larger):
             absorbed = sorted(larger.absorbed - fusion.absorbed)
             logger.debug("%s: folded %s (%s)", fusion.softmax, absorbed, rule.__name__)
             return larger
     return None
+
+
+def _exposes(fusion: Fusion) -> bool:
+    """Whether a write to the result, harmless while it is a copy, could spoil the saved output."""
+    result = fusion.result
+    return (
+        example(result).requires_grad
+        and not safety.may_alias(result, fusion.softmax)
+        and (safety.may_be_returned(result) or safety.may_be_written_after(result, result))
+    )
+
+
+def _describe(fusion: Fusion) -> Call:
+    masks = [fusion.mask] if fusion.mask else []
+    # An inverse that is not broadcast is as large as the logits.
+    inverts_all = fusion.invert_mask and nodes.always_equal(
+        example(views.base(masks[0])).numel(), example(fusion.input).numel()
+    )
+    copies = inverts_all or transposes.copies(fusion) > 0
+    return Call(fusion.softmax, fusion.absorbed, fusion.input, masks, copies)
 
 
 def _emit(fusion: Fusion) -> Node:
@@ -70,26 +91,13 @@ def _emit(fusion: Fusion) -> Node:
     if fusion.scale is not None:
         options["scale"] = fusion.scale
     if fusion.mask:
-        options["mask"] = _invert(place, fusion.mask) if fusion.invert_mask else fusion.mask
-    if fusion.transposed:
+        mask = _invert(place, fusion.mask) if fusion.invert_mask else fusion.mask
+        options["mask"] = transposes.permute(place, mask, fusion.mask_order)
+    if fusion.order:
         options["memory_format"] = torch.preserve_format
     op = torch.ops.softmax_ext.log_softmax if fusion.log else torch.ops.softmax_ext.softmax
     call = nodes.insert(place, op.default, fusion.input, list(fusion.dims), **options)
-    if fusion.transposed:
-        call = transposes.finish(place, call, fusion.transposed)
-    if _was_a_copy_that_may_be_written(fusion):
-        call = nodes.insert(place, torch.clone, call)  # Inductor drops it if nothing is written.
-    return call
-
-
-def _was_a_copy_that_may_be_written(fusion: Fusion) -> bool:
-    """Whether a write to the result, harmless before, could now spoil what backward reads."""
-    result = fusion.result
-    return (
-        example(result).requires_grad
-        and not safety.may_alias(result, fusion.softmax)
-        and safety.may_be_written_after(result, result)
-    )
+    return transposes.permute(place, call, fusion.order)
 
 
 def _invert(place: Node, mask: Node) -> Node:

@@ -63,7 +63,10 @@ RESHAPE = _named("view", "view_as", "reshape", "reshape_as", "flatten", "unflatt
 CONTIGUOUS = _named("contiguous")
 
 MATMUL = _named("matmul", "bmm", "mm") | {operator.matmul}
-DROPOUT = _named("dropout") | {F.dropout}
+# Inductor leaves these to a library, which reads and writes whole tensors.
+PRODUCT = MATMUL | _named("addmm", "baddbmm", "einsum", "linear") | {F.linear}
+# These return their argument itself when they have nothing to do.
+NO_OP = CAST | CONTIGUOUS | RESHAPE | _named("dropout") | {F.dropout}
 
 # Factories of a constant tensor, with the position of its value among their arguments.
 CONSTANT = {

@@ -5,6 +5,7 @@ Like those in `folds`, each returns a larger fusion, or None.
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable
 
 import torch
@@ -12,8 +13,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from . import nodes, spellings, steps
-from .fusion import Fusion, Order, Transposed
+from . import folds, nodes, spellings, steps
+from .fusion import Fusion, Order
 from .nodes import always_equal, example, only_reader
 
 Kinds = tuple[type[steps.Step], ...]
@@ -24,7 +25,7 @@ _TRANSPOSES = (steps.Permute, steps.Contiguous)
 def flatten(fusion: Fusion) -> Fusion | None:
     """Flatten, softmax, unflatten is one softmax over the dims that were flattened."""
     flat = example(fusion.input).shape
-    if fusion.mask or fusion.transposed or len(fusion.dims) > 1 or not flat:
+    if fusion.mask or fusion.order or len(fusion.dims) > 1 or not flat:
         return None
     outer, length = math.prod(flat[: fusion.dims[0]]), flat[fusion.dims[0]]
     for before, source in _chains_before(fusion.input, (steps.Reshape,))[1:]:
@@ -38,8 +39,7 @@ def flatten(fusion: Fusion) -> Fusion | None:
 
 def transposes(fusion: Fusion) -> Fusion | None:
     """After `permute(p)`, a softmax over `d` is a softmax over `p[d]` before it."""
-    # A mask would have to be transposed in the input's place.
-    if fusion.mask or fusion.transposed or has_free_unbacked_symbols(example(fusion.input)):
+    if fusion.order or has_free_unbacked_symbols(example(fusion.input)):
         return None
     before, source = _chains_before(fusion.input, _TRANSPOSES)[-1]
     after = _chains_after(fusion.result, _TRANSPOSES)[-1]
@@ -50,33 +50,39 @@ def transposes(fusion: Fusion) -> Fusion | None:
     result = after[-1] if after else fusion.result
     dims = tuple(sorted(inward[dim] for dim in fusion.dims))
     moved = torch.empty_like(example(source)).permute(order)
-    layout = None if _only_multiplied(result, moved) else example(result).dim_order()
+    # Later code may rely on the result's strides.
+    if not (_lies_as(moved, example(result).dim_order()) or _only_multiplied(result, moved)):
+        return None
 
-    copies_now = _copies_to_contiguous(fusion, before + after)
-    copies_moved = _copies_in_place(example(source), dims) + (not _lies_as(moved, layout))
-    cancels = order == _identity(rank)
-    if copies_moved < copies_now or (cancels and copies_moved == copies_now):
-        transposed = Transposed(order, layout)
-        return fusion.absorb(*before, *after, input=source, dims=dims, transposed=transposed)
-    return None
+    larger = fusion.absorb(*before, *after, input=source, dims=dims, order=order)
+    if fusion.mask:
+        if not folds.fuses_masks(larger):
+            return None
+        larger = larger.absorb(mask_order=tuple(map(inward.index, range(rank))))
+    saved = _copies_to_contiguous(fusion, before + after) - copies(larger)
+    return larger if saved > 0 or (saved == 0 and order == _identity(rank)) else None
 
 
-def finish(place: Node, softmax: Node, transposed: Transposed) -> Node:
-    """Give a moved softmax the shape and the strides of the result that it replaces."""
-    node, order, layout = softmax, transposed.order, transposed.layout
-    if order != _identity(len(order)):
-        node = nodes.insert(place, torch.permute, node, order)
-    value = example(node)
-    if _lies_as(value, layout):
+def permute(place: Node, node: Node, order: Order | None) -> Node:
+    """Insert a permutation unless there is none, after giving `node` the dims that it lacks."""
+    if order is None or order == _identity(len(order)):
         return node
-    # Inductor merges this copy into whatever pointwise code reads it.
-    shape = [
-        nodes.insert(place, torch.ops.aten.sym_size.int, node, dim) for dim in range(len(order))
-    ]
-    empty = nodes.insert(
-        place, torch.empty_permuted, shape, layout, dtype=value.dtype, device=value.device
-    )
-    return nodes.insert(place, torch.ops.aten.copy_.default, empty, node)
+    if missing := len(order) - example(node).ndim:
+        node = nodes.insert(place, operator.getitem, node, (None,) * missing)
+    return nodes.insert(place, torch.permute, node, order)
+
+
+def copies(fusion: Fusion) -> int:
+    """The copies that the op makes because its kernels cannot walk the input as it lies."""
+    input, dims = example(fusion.input), fusion.dims
+    layout = input.dim_order() if fusion.order else _identity(input.ndim)
+    places = sorted(map(layout.index, dims)) if layout else [0]
+    if places[-1] - places[0] >= len(dims):
+        return 2  # Dims that lie apart are gathered, and scattered again.
+    # Rows may lie anywhere, and on the CPU their elements may have any stride.
+    if dims == layout[-1:] and (input.is_cpu or always_equal(input.stride(dims[0]), 1)):
+        return 0
+    return 0 if _lies_as(input, layout) else 1
 
 
 def _chains_before(node: Node, kinds: Kinds) -> list[tuple[list[Node], Node]]:
@@ -115,8 +121,8 @@ def _compose(chain: Iterable[Node], rank: int) -> Order:
     return order
 
 
-def _lies_as(value: Tensor, layout: Order | None) -> bool:
-    return layout is None or value.permute(layout).is_contiguous()
+def _lies_as(value: Tensor, layout: Order) -> bool:
+    return nodes.is_contiguous(value.permute(layout))
 
 
 def _only_multiplied(result: Node, moved: Tensor) -> bool:
@@ -126,15 +132,6 @@ def _only_multiplied(result: Node, moved: Tensor) -> bool:
 
 
 def _copies_to_contiguous(fusion: Fusion, chain: Iterable[Node]) -> int:
-    """The copies made as things stand: by `contiguous()`, and by the op for its own input."""
+    """The strided reads as things stand: by `contiguous()`, and by the op of its own input."""
     inputs = [step.input for step in map(steps.read, chain) if isinstance(step, steps.Contiguous)]
     return sum(not example(node).is_contiguous() for node in [*inputs, fusion.input])
-
-
-def _copies_in_place(input: Tensor, dims: tuple[int, ...]) -> int:
-    """The copies that the op makes when its output keeps the input's layout."""
-    layout = input.dim_order()
-    places = sorted(layout.index(dim) for dim in dims)
-    if places[-1] - places[0] >= len(dims):
-        return 2  # Dims that lie apart are gathered, and scattered again.
-    return 0 if _lies_as(input, layout) else 1
