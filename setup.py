@@ -2,12 +2,14 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import distributions
 from pathlib import Path
 
+import setuptools
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
@@ -25,11 +27,23 @@ if platform.machine() == "x86_64":
         f"-mavx512{part}" for part in ("f", "bw", "dq", "vl")
     ]
 
+# How the folders of pip's build isolation are named. Other installers leave no way to tell which
+# environment they install into.
+PIP_ISOLATION = "pip-build-env-"
+
+
+def users_python() -> str:
+    """pip's venv-isolation builds in a new environment, which records the Python that made it."""
+    if Path(sys.prefix).name.startswith(PIP_ISOLATION):
+        settings = Path(sys.prefix, "pyvenv.cfg").read_text()
+        return re.findall(r"^command = (.+?) -m venv ", settings, re.MULTILINE)[0]
+    return sys.executable
+
 
 def find_torch() -> tuple[str, Path] | None:
     """The version and folder of the installed torch, also from inside pip's build isolation."""
-    # pip isolates through environment variables, which -E ignores.
-    command = [sys.executable, "-E", "-c", "import sys; print(*sys.path, sep='\\n')"]
+    # pip's default isolation works through environment variables, which -E ignores.
+    command = [users_python(), "-E", "-c", "import sys; print(*sys.path, sep='\\n')"]
     outside = subprocess.check_output(command, text=True).splitlines()
     for torch in distributions(name="torch", path=sys.path + outside):
         return torch.version.partition("+")[0], Path(str(torch.locate_file("torch")))
@@ -38,12 +52,16 @@ def find_torch() -> tuple[str, Path] | None:
 
 TORCH = find_torch()
 
+# The package pins the torch that it was built with. So to fetch one while the user's is merely out
+# of sight would replace theirs.
+MAY_FETCH_TORCH = TORCH is None and PIP_ISOLATION in setuptools.__file__
+
 
 class BuildExtension(build_ext):
     """Compiles in parallel, with each instruction set's own flags."""
 
     def build_extension(self, ext: Extension) -> None:
-        assert TORCH, f"install {SUPPORTED_TORCH} first, or build with pip's isolation"
+        assert TORCH
         torch = TORCH[1]
         is_clang = b"clang" in subprocess.check_output([*self.compiler.compiler_cxx, "--version"])
         # No OpenMP library is linked, so the calls resolve to the one that torch has loaded.
@@ -81,8 +99,13 @@ class BuildExtension(build_ext):
         )
 
     def run(self) -> None:
+        if TORCH is None:
+            raise SystemExit(
+                "torch_softmax_ext is compiled against your torch, but this build sees none. "
+                "Installers such as uv build in a separate environment, which hides it. Install "
+                f"{SUPPORTED_TORCH} and setuptools, and then pass --no-build-isolation."
+            )
         super().run()
-        assert TORCH
         # Read before the library is loaded, since loading it into another torch may crash.
         library = Path(self.get_ext_fullpath(self.extensions[0].name))
         library.with_suffix(".torch-version").write_text(TORCH[0])
@@ -91,6 +114,6 @@ class BuildExtension(build_ext):
 setup(
     ext_modules=[Extension("torch_softmax_ext._C", sources=[])],
     cmdclass={"build_ext": BuildExtension},
-    setup_requires=[] if TORCH else [SUPPORTED_TORCH],
+    setup_requires=[SUPPORTED_TORCH] if MAY_FETCH_TORCH else [],
     install_requires=[f"torch=={TORCH[0]}" if TORCH else SUPPORTED_TORCH],
 )
