@@ -1,13 +1,13 @@
 """Serves torch's own softmax and log-softmax with this package's kernels."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import AsyncGenerator, Callable
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, Never, cast
+
+from torch.utils._contextlib import context_decorator
 
 from . import _C
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class override:
@@ -26,7 +26,11 @@ class override:
 
     _holds = 0
 
-    def __init__(self) -> None:
+    def __init__(self, *mistaken: Never) -> None:
+        if mistaken:
+            raise TypeError(
+                "override takes no arguments. As a decorator it needs parentheses: @override()"
+            )
         self._hold(1)
         self._entered = False
 
@@ -38,17 +42,18 @@ class override:
     def __exit__(self, *exception: object) -> None:
         self._hold(-1)
 
-    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
-        """As a decorator, it is on only while the function runs."""
+    def __call__[F: Callable[..., Any]](self, function: F) -> F:
+        """As a decorator, it is on only while the function runs: off at a ``yield``.
+
+        It stays on at an ``await``, which may be waiting for a thread that runs torch.
+        """
         self.__enter__()
         self.__exit__()
-
-        @wraps(function)
-        def overridden(*args: P.args, **kwargs: P.kwargs) -> T:
-            with self:
-                return function(*args, **kwargs)
-
-        return overridden
+        if inspect.isasyncgenfunction(function):
+            return cast(F, _wrap_async_generator(function))
+        if inspect.iscoroutinefunction(function):
+            return cast(F, _wrap_coroutine(function))
+        return cast(F, context_decorator(lambda: override(), function))
 
     @staticmethod
     def _hold(change: int) -> None:
@@ -56,3 +61,35 @@ class override:
         override._holds += change
         if was_on != (override._holds > 0):
             _C.set_override(not was_on)
+
+
+def _wrap_coroutine(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    async def overridden(*args: Any, **kwargs: Any) -> Any:
+        with override():
+            return await function(*args, **kwargs)
+
+    return overridden
+
+
+def _wrap_async_generator(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    async def overridden(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        generator = function(*args, **kwargs)
+        step = generator.asend(None)
+        while True:
+            try:
+                with override():
+                    item = await step
+            except StopAsyncIteration:
+                return
+            try:
+                step = generator.asend((yield item))
+            except GeneratorExit:
+                with override():
+                    await generator.aclose()
+                raise
+            except BaseException as error:
+                step = generator.athrow(error)
+
+    return overridden

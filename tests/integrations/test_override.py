@@ -1,5 +1,7 @@
 """`override()` serves torch's own softmax with the package's kernels, and can be undone."""
 
+import asyncio
+import inspect
 import subprocess
 import sys
 import threading
@@ -155,3 +157,82 @@ def test_as_a_decorator_it_is_on_only_while_the_function_runs():
     assert near_zero() == stock
     assert decorated() == decorated() == pytest.approx(-4.14e-8, rel=1e-3, abs=0)
     assert near_zero() == stock
+
+
+def test_a_decorator_without_parentheses_says_so_and_stays_off():
+    with pytest.raises(TypeError, match=r"needs parentheses: @override\(\)"):
+        ext.override(is_served)
+    assert not is_served()
+
+
+def test_a_generator_is_served_between_its_yields():
+    at_the_end = []
+
+    @ext.override()
+    def steps():
+        try:
+            sent = yield is_served()
+            yield sent, is_served()
+        except KeyError:
+            yield "caught", is_served()
+        finally:
+            at_the_end.append(is_served())
+
+    assert inspect.isgeneratorfunction(steps)
+    generator = steps()
+    assert (next(generator), is_served()) == (True, False)
+    assert (generator.send("sent"), is_served()) == (("sent", True), False)
+    assert (generator.throw(KeyError()), is_served()) == (("caught", True), False)
+    generator.close()
+    assert list(steps()) == [True, (None, True)]
+    assert (at_the_end, is_served()) == ([True, True], False)
+
+
+def test_an_async_generator_is_served_between_its_yields():
+    at_the_end = []
+
+    @ext.override()
+    async def steps():
+        try:
+            sent = yield is_served()
+            await asyncio.sleep(0)
+            yield sent, is_served()
+        except KeyError:
+            yield "caught", is_served()
+        finally:
+            at_the_end.append(is_served())
+
+    async def consume():
+        generator = steps()
+        assert (await anext(generator), is_served()) == (True, False)
+        assert (await generator.asend("sent"), is_served()) == (("sent", True), False)
+        assert (await generator.athrow(KeyError()), is_served()) == (("caught", True), False)
+        await generator.aclose()
+        assert [each async for each in steps()] == [True, (None, True)]
+        generator = steps()
+        await anext(generator)
+        with pytest.raises(IndexError):
+            await generator.athrow(IndexError())
+
+    assert inspect.isasyncgenfunction(steps)
+    asyncio.run(consume())
+    assert (at_the_end, is_served()) == ([True] * 3, False)
+
+
+def test_a_coroutine_is_served_until_it_returns_or_is_cancelled():
+    @ext.override()
+    async def serve(seconds):
+        await asyncio.sleep(seconds)
+        return is_served(), await asyncio.to_thread(is_served)
+
+    async def overlap():
+        cancelled, finished = (asyncio.create_task(serve(seconds)) for seconds in (60, 0))
+        assert not is_served()
+        await asyncio.sleep(0)
+        cancelled.cancel()
+        assert await finished == (True, True)
+        assert cancelled.cancelled()
+        assert not is_served()
+
+    assert inspect.iscoroutinefunction(serve)
+    asyncio.run(overlap())
