@@ -1,10 +1,10 @@
 """DTensor calls compile to one graph, forward and backward."""
 
-import sys
 from functools import partial
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 
 import torch_softmax_ext as ext
 from tests import reference
@@ -43,7 +43,6 @@ def test_the_first_dtensor_may_be_made_inside_a_compiled_function(mesh):
         logits = torch.distributed.tensor.DTensor.from_local(local, mesh, input.placements)
         return ext.cross_entropy(logits, target).to_local()
 
-    assert "torch_softmax_ext._distributed" not in sys.modules
     logits = torch.randn(4, 6)
     input, target = shard(logits, mesh, [1]), class_targets(logits)
     loss = compiled(step)(input.to_local(), target)
@@ -87,3 +86,44 @@ def test_inductor_does_not_serve_a_rank_the_cached_graph_of_another(mesh):
     input, target = shard(logits, mesh, [1]), shard(class_targets(logits), mesh, [None])
     for _ in range(2):  # The second finds what both ranks have cached.
         verify_loss(input, target, wrap=partial(compiled, backend="inductor"))
+
+
+needs_one_rank = pytest.mark.skipif(
+    not hasattr(torch.compiler.config, "compile_on_one_rank"), reason="this torch has no such flag"
+)
+
+
+def verify_offsets(mesh, splits, shape, wrap):
+    """Makes each call that depends on where a shard starts."""
+    logits = torch.randn(shape)
+    input = shard(logits, mesh, splits)
+    verify_loss(input, class_targets(logits), torch.rand(shape[1]), label_smoothing=0.1, wrap=wrap)
+    verify_softmax(False, input, mask=torch.rand(shape) < 0.8, is_causal=True, wrap=wrap)
+
+
+@needs_one_rank
+@each_layout((PAIR, [0]), (PAIR, [1]), (SQUARE, [0, 1]), (SQUARE, [1, 1]))
+@on_ranks
+def test_under_compile_on_one_rank_every_rank_traces_the_same_graphs(mesh, splits):
+    graphs, everyones = [], [None] * mesh.size()
+
+    def record(module, inputs):
+        graphs.append(module.code)
+        return module
+
+    with torch.compiler.config.patch(compile_on_one_rank=True):
+        backend = aot_autograd(fw_compiler=record)
+        verify_offsets(mesh, splits, (6, 8), partial(compiled, backend=backend))
+    torch.distributed.all_gather_object(everyones, graphs)
+    assert len(graphs) == 4
+    assert everyones == [graphs] * mesh.size()
+
+
+@needs_one_rank
+@each_layout((PAIR, [0]), (PAIR, [1]), (SQUARE, [0, 1]), (SQUARE, [1, 1]), (LINE, [1]), (LINE, [0]))
+@pytest.mark.parametrize("backend_", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("shape", [(8,8),(5,5)],ids=str)
+@on_ranks
+def test_under_compile_on_one_rank_shards_may_be_uneven(mesh, splits, backend_, shape):
+    with torch.compiler.config.patch(compile_on_one_rank=True):
+        verify_offsets(mesh, splits, shape, partial(compiled, backend=backend_))

@@ -15,6 +15,7 @@ from torch.distributed._functional_collectives import _are_we_tracing
 from torch.distributed.tensor import DTensor, Replicate
 from torch.utils._pytree import tree_map_only
 
+from .. import _compile_cache
 from . import loss, softmax
 
 _ops = torch.ops.softmax_ext
@@ -22,7 +23,8 @@ _ops = torch.ops.softmax_ext
 
 def prepare(arguments: dict[str, Any]) -> list[Any]:
     """Readies a call. Plain tensors are replicated above autograd, to get plain gradients back."""
-    _register()
+    if not torch.compiler.is_dynamo_compiling():
+        _register()  # Again, since torch's context parallelism may put an older table back.
     mesh = next(each.device_mesh for each in arguments.values() if isinstance(each, DTensor))
     for name, each in arguments.items():
         if isinstance(each, DTensor) and each.device_mesh != mesh:
@@ -35,9 +37,7 @@ def prepare(arguments: dict[str, Any]) -> list[Any]:
     ]
 
 
-@torch.compiler.assume_constant_result  # Dynamo runs it, and does not trace it.
 def _register() -> None:
-    """Once is not enough, since torch's context parallelism puts an older table back."""
     DTensor._op_dispatcher._custom_op_handlers.update(_HANDLERS)
 
 
@@ -62,9 +62,10 @@ def _meta(tensor: Tensor) -> Tensor:
 
 def _cache_graphs_by_rank() -> None:
     """A compiled graph holds its rank's offsets, but torch's cache would serve it to any rank."""
-    tag = f" rank {torch.distributed.get_rank()}"
-    if not torch.compiler.config.cache_key_tag.endswith(tag):
-        torch.compiler.config.cache_key_tag += tag
+    if getattr(torch.compiler.config, "compile_on_one_rank", False):
+        _compile_cache.key.pop("rank", None)  # Such a graph finds its offsets when it runs.
+    else:
+        _compile_cache.key["rank"] = torch.distributed.get_rank()
 
 
 _HANDLERS: dict[OpOverload, Any] = {
@@ -78,3 +79,4 @@ _HANDLERS: dict[OpOverload, Any] = {
     _ops.softmax_output.default: lambda op, args, kwargs: op.decompose(*args, **kwargs),
     _ops._labelled_softmax.default: _labelled_softmax,
 }
+_register()

@@ -40,11 +40,14 @@ class Layout:
         return [a for a, dim in enumerate(self.splits) if dim in dims and self.mesh.size(a) > 1]
 
     def start(self, dim: int, size: int) -> int:
-        """Where this rank's shard starts along a dim of this global size."""
+        """Where this rank's shard starts along a dim of this global size.
+
+        Under `compile_on_one_rank` it is a symbol with no value, so nothing may branch on it.
+        """
         start = 0
         for axis in self.axes([dim]):
             size, offset = Shard.local_shard_size_and_offset(
-                size, self.mesh.size(axis), self.mesh.get_local_rank(axis)
+                size, self.mesh.size(axis), self.mesh._sym_get_coordinate(axis)
             )
             start += offset
         return start

@@ -46,7 +46,7 @@ class _Shard:
         spread: Tensor | int = self.length
         if self.weight is not None:
             point = point * self.weight.take(target.clamp(0, self.classes - 1))
-            spread = self.weight[self.first : end].sum(dtype=torch.float64)
+            spread = self.weight.narrow(0, self.first, self.length).sum(dtype=torch.float64)
         mass = (1 - smoothing) * point + smoothing * spread / self.classes
         return mass.where(target != ignore_index, 0)
 

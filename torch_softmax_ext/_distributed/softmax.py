@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import canonicalize_dims
 from torch.distributed.tensor import DTensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .layout import Layout
 from .statistics import NONE, merge, never_empty
@@ -110,6 +111,6 @@ def _local_mask(layout: Layout, mask: Tensor | None, input: Tensor) -> Tensor | 
 def _shifted_triangle(layout: Layout, input: Tensor, shard: Tensor) -> Tensor | None:
     """The shard's causal mask, or None if it starts on the diagonal, as `is_causal` assumes."""
     query, key = (layout.start(dim, input.shape[dim]) for dim in range(input.dim())[-2:])
-    if query == key:
+    if statically_known_true(query == key):
         return None
     return shard.new_ones(shard.shape[-2:], dtype=torch.bool).tril(query - key)
