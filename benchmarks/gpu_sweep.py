@@ -50,7 +50,9 @@ def plans_of(call: Callable[[], object], context: AbstractContextManager[None]) 
     """The plans that the call would launch. Nothing is compiled or run."""
     plans = []
 
-    def record(_kernel: Any, _device: Any, _dtype: Any, _shape: Any, _work: Any, plan: Plan, *_: Any) -> Any:
+    def record(
+        _kernel: Any, _device: Any, _dtype: Any, _shape: Any, _work: Any, plan: Plan, *_: Any
+    ) -> Any:
         plans.append(plan)
         return lambda *_: None
 

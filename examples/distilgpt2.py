@@ -35,7 +35,9 @@ def run_model(text: str, device: torch.device) -> tuple[Tensor, Tensor]:
         block.attn.c_attn.register_forward_hook(lambda _, __, qkv: projections.append(qkv))
     tokens = tokenizer(text, truncation=True, max_length=TOKENS, return_tensors="pt").to(device)
     logits = model(**tokens).logits[0]
-    queries, keys, _ = torch.cat(projections).unflatten(2, (3, -1, HEAD_SIZE)).permute(2, 0, 3, 1, 4)
+    queries, keys, _ = (
+        torch.cat(projections).unflatten(2, (3, -1, HEAD_SIZE)).permute(2, 0, 3, 1, 4)
+    )
     return queries @ keys.mT, logits
 
 
@@ -52,7 +54,9 @@ def compare(title: str, input: Tensor, logits_of: Function, **options: object) -
     exact, info = logits_of(input.double()), torch.finfo(input.dtype)
     expected, gaps = exact.softmax(-1), (exact.amax(-1, keepdim=True) - exact).nan_to_num()
     allowed = (32 + gaps) * info.eps * expected + info.tiny
-    errors = {name: ((call(input) - expected).abs() / allowed).max() for name, call in calls.items()}
+    errors = {
+        name: ((call(input) - expected).abs() / allowed).max() for name, call in calls.items()
+    }
     assert all(errors[name] <= 1 for name in ours), errors
 
     candidates = {name: Candidate(partial(call, input)) for name, call in calls.items()}
@@ -60,7 +64,10 @@ def compare(title: str, input: Tensor, logits_of: Function, **options: object) -
     print(f"\n{title} {tuple(input.shape)} on {input.device}")
     print(f"{'':14}{'µs':>10}{'speed-up':>10}{'error / bound':>15}")
     for name, rounds in times.items():
-        microseconds, speedup = statistics.median(rounds) * 1e6, median_ratio(times["torch"], rounds)
+        microseconds, speedup = (
+            statistics.median(rounds) * 1e6,
+            median_ratio(times["torch"], rounds),
+        )
         print(f"{name:14}{microseconds:10.0f}{speedup:9.1f}x{errors[name]:15.2f}")
 
 

@@ -21,7 +21,9 @@ def test_it_hides_the_triangle_that_attention_would(function, device, make, shap
     options = {"scale": 0.5, "is_causal": is_causal}
     output, gradient = value_and_gradient(lambda x: function(x, mask=bias, **options), input)
     assert type(output) is torch.Tensor
-    reference.softmax(input, -1, log=function is ext.log_softmax, mask=keep, **options).check(output)
+    reference.softmax(input, -1, log=function is ext.log_softmax, mask=keep, **options).check(
+        output
+    )
     _, expected = value_and_gradient(lambda x: function(x, mask=keep, **options), input)
     torch.testing.assert_close(gradient, expected)
 

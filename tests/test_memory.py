@@ -129,7 +129,9 @@ print(during[0], advised() - before)
 """
 
 
-@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages")
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages"
+)
 def test_the_advice_to_use_huge_pages_goes_with_the_result():
     during, after = map(int, run_python("-c", HUGE_PAGE_ADVICE).split())
     assert during >= 6 * 1024

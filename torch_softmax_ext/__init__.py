@@ -11,7 +11,9 @@ from .functional import cross_entropy, log_softmax, softmax
 from .modules import CrossEntropyLoss, LogSoftmax, Softmax
 from .mxnet import SoftmaxOutput, softmax_output
 
-_imports.when_imported("torch.distributed.tensor", lambda: _import_module(f"{__name__}._distributed"))
+_imports.when_imported(
+    "torch.distributed.tensor", lambda: _import_module(f"{__name__}._distributed")
+)
 
 __version__ = "0.1.0"
 

@@ -12,7 +12,20 @@ import triton.language as tl
 
 from .arithmetic import LN2, exp, expm1, log1p
 from .folds import fold_exponentials, fold_sums, spread, total
-from .tiles import SHAPE, Layout, Operand, Rows, Tile, claim, locate, narrow, only, read, widen, write
+from .tiles import (
+    SHAPE,
+    Layout,
+    Operand,
+    Rows,
+    Tile,
+    claim,
+    locate,
+    narrow,
+    only,
+    read,
+    widen,
+    write,
+)
 from .traversal import traverse
 
 

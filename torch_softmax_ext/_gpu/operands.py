@@ -26,7 +26,9 @@ class Geometry:
         self.shape = Shape(*shape)
         self.outer_sizes = (*sizes[:-1], sizes[-1] // self.shape.inner)
         _, length, inner = shape
-        outer = [math.prod(self.outer_sizes[dim + 1 :]) * length * inner for dim in range(len(sizes))]
+        outer = [
+            math.prod(self.outer_sizes[dim + 1 :]) * length * inner for dim in range(len(sizes))
+        ]
         self.dense = self._normalize(outer, inner, 1)
 
     def strides(self, form: Form) -> tuple[int, ...]:

@@ -106,7 +106,15 @@ def for_rows(shape: Shape, work: Work, tuning: Tuning) -> Team:
     along = max(along, min(few, tuning.row_threads), 2 * vector if ragged else 1)
     if along > (tuning.max_threads if work.summarizes and work.finishes else tuning.chunk_threads):
         along = tuning.chunk_threads
-    return Team(vector, ragged, 1, along, max(along, tuning.threads), tiles, growing=work.summarizes and work.finishes)
+    return Team(
+        vector,
+        ragged,
+        1,
+        along,
+        max(along, tuning.threads),
+        tiles,
+        growing=work.summarizes and work.finishes,
+    )
 
 
 def for_columns(shape: Shape, work: Work, tuning: Tuning) -> Team:

@@ -223,7 +223,9 @@ def edge_tile(rows: Rows, split: tl.tensor, TILING: tl.constexpr) -> Tile:
     WIDTH: tl.constexpr = TILING.threads if TILING.step or TILING.threads < 32 else 32
     slots = tl.arange(0, WIDTH)[None, None, :]
     first = tl.where(slots < rows.head, 0, rows.body) - rows.head
-    return make_tile(rows, first, slots, slots < tl.where(split == 0, rows.length - rows.body, 0), 1)
+    return make_tile(
+        rows, first, slots, slots < tl.where(split == 0, rows.length - rows.body, 0), 1
+    )
 
 
 @triton.jit
