@@ -6,7 +6,7 @@ import sys
 from tests.support import run_python
 from tests.test_install import copy_of_package
 
-# Prints whether each cache had the graph. A thread compiles, since torch's settings do not reach it.
+# Prints whether each cache had the graph. A thread compiles, which torch's settings do not reach.
 COMPILE = """
 import threading, torch, torch_softmax_ext
 from torch._dynamo.utils import counters

@@ -117,7 +117,8 @@ HUGE_PAGE_ADVICE = """
 import re, torch, torch_softmax_ext as ext
 
 def advised():
-    mappings = re.findall("(?ms)^Size: +([0-9]+).*?^VmFlags:(.*?)$", open("/proc/self/smaps").read())
+    smaps = open("/proc/self/smaps").read()
+    mappings = re.findall("(?ms)^Size: +([0-9]+).*?^VmFlags:(.*?)$", smaps)
     return sum(int(size) for size, flags in mappings if "hg" in flags.split())
 
 input, before, during = torch.ones(2048, 1024), advised(), []

@@ -40,7 +40,7 @@ def softmax(
     work = geometry.work([form for form in (result, source, grad) if form], held, dtype)
     plan = plan_for(geometry.shape, work, device)
     layouts = map(geometry.layout, (source, grad, mask))
-    settings = geometry.outer_sizes[1:], *layouts, queries and queries[:-1], log, safe
+    settings = geometry.divisors, *layouts, queries and queries[:-1], log, safe
     return bind_traversal(softmax_kernel, device, dtype, geometry.shape, work, plan, settings)
 
 
@@ -140,7 +140,7 @@ def _loss_rows(
     layouts = geometry.layout(lead), geometry.layout(input, lead), geometry.layout(target, lead)
     labelling = ignore_index, first_class, classes
     shares = 1.0 - smoothing, smoothing / classes, dense
-    settings = geometry.outer_sizes[1:], *layouts, *labelling, *shares, grad_stride
+    settings = geometry.divisors, *layouts, *labelling, *shares, grad_stride
     launcher = bind_traversal(
         loss_kernel, device, stats.dtype, geometry.shape, work, plan, settings, gradient is None
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from .plan import VECTOR_BYTES, Shape, Work
-from .tiles import Layout
+from .tiles import Divisor, Layout
 
 
 class Form(NamedTuple):
@@ -19,12 +19,19 @@ class Form(NamedTuple):
     strides: tuple[int, ...] | None
 
 
+def divisor(size: int) -> Divisor:
+    """The multiplier is made odd, or Triton would compile apart for multiples of 16."""
+    shift = (size - 1).bit_length()
+    return Divisor(size, shift << 32 | (2 ** (31 + shift) // size + 1) | 1)
+
+
 class Geometry:
     """Dims of these sizes number the rows. With an `inner` size, that is a part of the last."""
 
     def __init__(self, shape: Sequence[int], sizes: Sequence[int]) -> None:
         self.shape = Shape(*shape)
         self.outer_sizes = (*sizes[:-1], sizes[-1] // self.shape.inner)
+        self.divisors = tuple(map(divisor, self.outer_sizes[1:]))
         _, length, inner = shape
         outer = [
             math.prod(self.outer_sizes[dim + 1 :]) * length * inner for dim in range(len(sizes))

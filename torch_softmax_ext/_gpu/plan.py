@@ -13,15 +13,15 @@ HUGE = 2**30  # counts up to this stay within int32 when they are rounded up to 
 class Tuning:
     """Every tuning constant. benchmarks/gpu_sweep.py times other values of each."""
 
-    registers: int = 32
-    threads: int = 128
-    max_threads: int = 512
-    chunk_threads: int = 256
-    row_threads: int = 8
-    ragged_above: int = 256
-    line_bytes: int = 128
-    sector_bytes: int = 32
-    programs: int = 4
+    registers: int = 32  # that a thread fills with data
+    threads: int = 128  # of a program, unless one row needs more
+    max_threads: int = 512  # of a program that holds a whole row
+    chunk_threads: int = 256  # of a program that takes a part of one, or loops along it
+    row_threads: int = 8  # that share a short row at least, so that their accesses coalesce
+    ragged_above: int = 256  # shorter odd rows are read by element: their loose ends cost too much
+    line_bytes: int = 128  # that columns read side by side, if a program has the threads
+    sector_bytes: int = 32  # and at least
+    programs: int = 4  # for each multiprocessor; with fewer, long rows are split
 
 
 class Shape(NamedTuple):
@@ -89,20 +89,21 @@ class Plan(NamedTuple):
 
 def choose(shape: Shape, work: Work, chip: Chip, tuning: Tuning) -> Plan:
     team = (for_rows if shape.inner == 1 else for_columns)(shape, work, tuning)
-    if tiles_for(shape, team) > team.tiles and work.summarizes:
+    if tiles_for(shape, team) > team.tiles:
         team = for_long(shape, work, team, chip, tuning)
     return cut(shape, team, chip)
 
 
 def for_rows(shape: Shape, work: Work, tuning: Tuning) -> Team:
-    widest = VECTOR_BYTES // work.itemsize
+    widest, holds = VECTOR_BYTES // work.itemsize, work.summarizes and work.finishes
     whole = math.gcd(work.vector, shape.length) == widest
     ragged = not whole and work.alike and work.finishes and shape.length > tuning.ragged_above
     vector = widest if whole or ragged else 1
     tiles = max(1, tuning.registers // work.registers // vector)
     vectors = shape.length // vector
-    along = ceil_power(ceil_div(vectors, tiles * (1 if work.finishes else FAR_STEPS)))
-    few = ceil_power(vectors if vector > 1 else ceil_div(vectors, 4))
+    along = ceil_power(ceil_div(vectors, tiles * (1 if holds else FAR_STEPS)))
+    # By element, a thread takes a few, which share the cost of finding the row and of reducing it.
+    few = ceil_power(ceil_div(vectors, 1 if vector > 1 else 4 if vectors <= 16 else 8))
     along = max(along, min(few, tuning.row_threads), 2 * vector if ragged else 1)
     if along > (tuning.max_threads if work.summarizes and work.finishes else tuning.chunk_threads):
         along = tuning.chunk_threads
@@ -142,7 +143,7 @@ def for_long(shape: Shape, work: Work, team: Team, chip: Chip, tuning: Tuning) -
         return team._replace(steps=steps)
     if not work.finishes:
         return team._replace(steps=max(FAR_STEPS, ceil_div(steps, most)))
-    if chip.exchanges and steps <= min(chip.processors, team.along):
+    if chip.exchanges and work.summarizes and steps <= min(chip.processors, team.along):
         return team
     groups = shape.outer * ceil_div(shape.inner, team.across * team.vector)
     splits = min(most, ceil_div(chip.processors * tuning.programs, groups))
@@ -153,13 +154,17 @@ def cut(shape: Shape, team: Team, chip: Chip) -> Plan:
     """The tiles and the grid that follow from a team."""
     needed, extent = tiles_for(shape, team), extent_of(shape, team)
     splits = ceil_div(needed, team.tiles * max(team.steps, 1))
-    per_chunk = team.tiles * team.steps or ceil_div(needed, splits)
+    per_chunk = ceil_div(needed, splits)
     step = team.tiles if team.steps else 0
-    last = (needed - 1) % team.tiles + 1
-    if splits > 1:
-        whole, last = 0, step or per_chunk
+    last = (per_chunk - 1) % team.tiles + 1
+    lacking = splits * per_chunk - needed  # tiles, in the last chunk
+    if splits == 1 and team.growing:
+        whole, last = bracket(last, 1 if team.vector > 1 else 2)
+    elif lacking < last and not team.growing:  # all chunks end in the same step
+        whole = last - lacking - 1
     else:
-        whole, last = bracket(last) if team.growing else (last - 1, last)
+        per_chunk = step * team.steps or per_chunk
+        whole, last = 0, step or per_chunk
 
     stacked = team.threads // (team.across * team.along)
     across = 1 if shape.inner == 1 else team.across * team.vector
@@ -196,12 +201,13 @@ def tiles_for(shape: Shape, team: Team) -> int:
     return ceil_div(body, extent_of(shape, team))
 
 
-def bracket(n: int) -> tuple[int, int]:
+def bracket(n: int, least: int) -> tuple[int, int]:
     """The neighbours in 0, 1, 2, 3, 4, 6, 8, 12, 16, 24... with low < n <= high.
 
-    One kernel serves every count between them, which keeps a growing length from compiling often.
+    They lie at least `least` apart. One kernel serves every count between them, which keeps a
+    growing length from compiling often.
     """
-    width = max(1, ceil_power(n) // 4)
+    width = max(least, ceil_power(n) // 4)
     high = ceil_div(n, width) * width
     return high - width, high
 

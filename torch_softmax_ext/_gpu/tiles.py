@@ -33,8 +33,15 @@ class Layout(NamedTuple):
     unit: tl.tensor  # in elements, along a vector: the length of a row, or `inner`
 
 
+class Divisor(NamedTuple):
+    """A size, with what it takes to divide a number below 2**30 by it in one multiplication."""
+
+    value: tl.tensor
+    reciprocal: tl.tensor  # a shift, above the 32 bits of a multiplier
+
+
 class Rows(NamedTuple):
-    """The rows of one program, and its chunk of them. Each field broadcasts to (outer, inner, 1)."""
+    """The rows of one program, and its chunk of them. A field broadcasts to (outer, inner, 1)."""
 
     outer: tl.tensor  # the index along `outer`
     inner: tl.tensor
@@ -144,7 +151,7 @@ def locate(data: tl.tensor, layout: Layout, sizes: tl.tuple, rows: Rows) -> Oper
 def offsets_in(
     data: tl.tensor, layout: Layout, sizes: tl.tuple, o: tl.tensor, i: tl.tensor
 ) -> tl.tuple:
-    """In elements: the offsets along `outer`, the stride of a row, and the offsets along `inner`."""
+    """In elements: the offsets along `outer`, the stride of a row, and those along `inner`."""
     ITEMSIZE: tl.constexpr = (data.dtype.element_ty.primitive_bitwidth + 7) // 8
     start = project(o, sizes, [stride // ITEMSIZE for stride in layout.strides])
     step = layout.step // ITEMSIZE if i.shape[1] > 1 else layout.unit
@@ -156,7 +163,7 @@ def project(number: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
     """sum(index * strides), for the index that a number stands for. `sizes` lacks the first dim."""
     total = 0
     for dim in tl.static_range(len(strides) - 1, 0, -1):
-        number, index = divide(number, sizes[dim - 1])
+        number, index = divide_by(number, sizes[dim - 1])
         total += index.to(tl.int64) * strides[dim]
     return total + number.to(tl.int64) * strides[0]
 
@@ -168,6 +175,17 @@ def divide(number: tl.tensor, divisor: tl.tensor) -> tl.tuple:
     divisor = tl.cast(divisor, number.dtype)
     quotient = (number.to(UNSIGNED) // divisor.to(UNSIGNED)).to(number.dtype)
     return quotient, number - quotient * divisor
+
+
+@triton.jit
+def divide_by(number: tl.tensor, divisor: Divisor) -> tl.tuple:
+    """The same, in a third of the instructions."""
+    if number.dtype == tl.int64:
+        quotient = number // divisor.value
+    else:
+        product = tl.umulhi(number.to(tl.uint32) * 2, divisor.reciprocal.to(tl.uint32))
+        quotient = (product >> (divisor.reciprocal >> 32).to(tl.uint32)).to(tl.int32)
+    return quotient, number - quotient * divisor.value
 
 
 @triton.jit
@@ -187,7 +205,7 @@ def whole_step(rows: Rows, first: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
     """The tiles of one step of a loop."""
     tiles: tl.tuple = ()
     for k in tl.static_range(tl.constexpr(TILING.step)):
-        tiles += (body_tile(rows, first + k * TILING.length, TILING, True),)
+        tiles += (body_tile(rows, first, k, TILING, True),)
     return named(tiles)
 
 
@@ -197,7 +215,7 @@ def last_step(rows: Rows, split: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
     first = loop_bounds(rows, split, TILING)[1]
     tiles: tl.tuple = ()
     for k in tl.static_range(tl.constexpr(TILING.last)):
-        tiles += (body_tile(rows, first + k * TILING.length, TILING, k < TILING.whole),)
+        tiles += (body_tile(rows, first, k, TILING, k < TILING.whole),)
     if TILING.ragged:
         tiles += (edge_tile(rows, split, TILING),)
     return named(tiles)
@@ -210,10 +228,15 @@ def named(tiles: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def body_tile(rows: Rows, first: tl.tensor, TILING: tl.constexpr, WHOLE: tl.constexpr) -> Tile:
-    slots = tl.arange(0, TILING.length)[None, None, :]
+def body_tile(
+    rows: Rows, step: tl.tensor, K: tl.constexpr, TILING: tl.constexpr, WHOLE: tl.constexpr
+) -> Tile:
+    """Tile K of the step that starts at `step`."""
+    first, slots = step + K * TILING.length, tl.arange(0, TILING.length)[None, None, :]
     inside = tl.full((1, 1, 1), True, tl.int1) if WHOLE else slots < rows.body - first
-    return make_tile(rows, first, slots, inside, TILING.length // TILING.threads)
+    tile = make_tile(rows, first, slots, inside, TILING.length // TILING.threads)
+    # Added in int64, where it cannot wrap, the constant becomes a part of the load instruction.
+    return Tile(tl.cast(step, tl.int64) + K * TILING.length, *tile[1:])
 
 
 @triton.jit

@@ -124,7 +124,7 @@ def summarize_chunk(
     summarize: tl.constexpr,
     fold: tl.constexpr,
 ) -> tl.tuple:
-    """Each thread keeps a running summary of its own elements. The threads meet once, at the end."""
+    """Each thread keeps a running summary of its own elements. They meet once, at the end."""
     FAR: tl.constexpr = TILING.far and job.wide  # 16 bits would hide the errors that add up
     begin, last = loop_bounds(rows, rows.split, TILING)
     if rows.wanted.numel == 1:
