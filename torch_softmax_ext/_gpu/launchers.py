@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .launch import Launcher, bind, bind_traversal, is_interpreted, launcher_for, plan_for
 from .loss_kernels import loss_kernel, reduce_loss_kernel
-from .operands import Form, Geometry
+from .operands import Form, Geometry, with_known_zeros
 from .softmax_kernels import softmax_kernel
 
 REDUCE_THREADS = 512  # of the one program that adds up a loss
@@ -40,7 +40,7 @@ def softmax(
     work = geometry.work([form for form in (result, source, grad) if form], held, dtype)
     plan = plan_for(geometry.shape, work, device)
     layouts = map(geometry.layout, (source, grad, mask))
-    settings = geometry.divisors, *layouts, queries and queries[:-1], log, safe
+    settings = geometry.divisors, *layouts, queries and with_known_zeros(queries[:-1]), log, safe
     return bind_traversal(softmax_kernel, device, dtype, geometry.shape, work, plan, settings)
 
 

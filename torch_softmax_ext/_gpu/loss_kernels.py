@@ -209,7 +209,7 @@ def loss_kernel(
         backward = gradient, row_grad, peak, log_total, dominant, expm1(-log_total), mass
     elif FINAL and not DENSE:
         offsets = (labels.column - rows.head).to(tl.int64) * logits.step
-        chosen = widen(tl.load(logits.start + offsets, labels.column >= 0), DTYPE)
+        chosen = widen(tl.load(input + logits.start + offsets, labels.column >= 0), DTYPE)
 
     # With class targets the backward pass knows sum(t) already, and has nothing to summarize.
     summary = traverse(

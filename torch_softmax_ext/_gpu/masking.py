@@ -21,13 +21,13 @@ def visibility(masking: Masking, tile: Tile) -> tl.tuple:
         ahead = masking.query - tile.leads
         wanted &= ahead >= 0
         visible &= ahead >= tile.lanes
-    if masking.mask is not None and masking.mask.start.dtype.element_ty == tl.int1:
+    if masking.mask is not None and masking.mask.data.dtype.element_ty == tl.int1:
         visible &= read(masking.mask, tile, wanted, tl.int1, "")
     return wanted, visible
 
 
 @triton.jit
 def add_float_mask(masking: Masking, tile: Tile, wanted: tl.tensor, x: tl.tensor) -> tl.tensor:
-    if masking.mask is not None and masking.mask.start.dtype.element_ty != tl.int1:
+    if masking.mask is not None and masking.mask.data.dtype.element_ty != tl.int1:
         x += read(masking.mask, tile, wanted, x.dtype, "")
     return x

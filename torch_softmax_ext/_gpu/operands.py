@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import triton.language as tl
 
 from .plan import VECTOR_BYTES, Shape, Work
 from .tiles import Divisor, Layout
@@ -23,6 +24,11 @@ def divisor(size: int) -> Divisor:
     """The multiplier is made odd, or Triton would compile apart for multiples of 16."""
     shift = (size - 1).bit_length()
     return Divisor(size, shift << 32 | (2 ** (31 + shift) // size + 1) | 1)
+
+
+def with_known_zeros(strides: Sequence[int]) -> tuple[int | tl.constexpr, ...]:
+    """A kernel then spends nothing on finding its index along a dim that is broadcast."""
+    return tuple(stride or tl.constexpr(0) for stride in strides)
 
 
 class Geometry:
@@ -53,7 +59,7 @@ class Geometry:
         if strides == (self.dense if lead is None else self.strides(lead)):
             return None
         *outer, step = (stride * form.dtype.itemsize for stride in strides[:-1])
-        return Layout(tuple(outer), step, strides[-1])
+        return Layout(with_known_zeros(outer), step, strides[-1])
 
     def work(self, data: Sequence[Form], held: int, dtype: torch.dtype, **passes: bool) -> Work:
         """The work of an op that holds `held` values of `dtype` for each element of the data."""

@@ -62,7 +62,8 @@ class Rows(NamedTuple):
 class Operand(NamedTuple):
     """One tensor's part of the rows."""
 
-    start: tl.tensor  # points at each row's body
+    data: tl.tensor
+    start: tl.tensor  # the offset of each row's body
     step: tl.tensor
 
 
@@ -144,7 +145,7 @@ def locate(data: tl.tensor, layout: Layout, sizes: tl.tuple, rows: Rows) -> Oper
     else:
         start, step, across_offsets = offsets_in(data, layout, sizes, rows.outer, rows.inner)
         start += across_offsets + tl.cast(rows.head, tl.int64) * step
-    return Operand(data + start, step)
+    return Operand(data, start, step)
 
 
 @triton.jit
@@ -269,8 +270,8 @@ def make_tile(
 
 @triton.jit
 def pointers_to(operand: Operand, tile: Tile) -> tl.tensor:
-    # Added apart, since the tiles of a step differ only in `first`, and by a constant.
-    slots = operand.start + tile.slots.to(tl.int64) * operand.step
+    # In this order, rows share the first sum, and the tiles of a step differ by a constant.
+    slots = operand.data + tile.slots.to(tl.int64) * operand.step + operand.start
     return slots + tile.first.to(tl.int64) * operand.step
 
 
