@@ -16,7 +16,9 @@ def step():
     torch.compile(torch.ops.softmax_ext.softmax)(torch.ones(2, requires_grad=True)).sum().backward()
     print(counters["aot_autograd"]["autograd_cache_hit"], counters["aot_autograd"]["ok"])
 
-threading.Thread(target=step).start()
+thread = threading.Thread(target=step)
+thread.start()
+thread.join()
 """
 KEY = "from torch_softmax_ext._compile_cache import key; print(key)"
 

@@ -4,21 +4,22 @@ A key covers the names of the ops that a graph calls. The cached code also holds
 of them: the backward formulas, the ops that are made of other ops, and the results' strides.
 """
 
-import zlib
+import hashlib
 from pathlib import Path
 
 from . import _C
 from ._imports import when_imported
 
 
-def _checksums() -> list[int]:
+def _checksum(path: Path) -> str:
     """Of bytes, which a cluster's machines share, and which change where the version does not."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
-    return [zlib.crc32(path.read_bytes()) for path in (Path(_C.__file__), *sources)]
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 # The files are read at import: by the first compilation, they may be those of another build.
-key: dict[str, object] = {"build": _checksums()}
+_FILES = Path(_C.__file__), *sorted(Path(__file__).parent.rglob("*.py"))
+key: dict[str, object] = {"build": [*map(_checksum, _FILES)]}
 
 
 def _install() -> None:

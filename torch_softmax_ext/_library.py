@@ -1,13 +1,14 @@
 """Loads the compiled library, which registers ``torch.ops.softmax_ext``."""
 
-import importlib.util
+import importlib
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import torch
 
 
 def _load() -> None:
-    library = importlib.util.find_spec("torch_softmax_ext._C")
+    library = PathFinder.find_spec("torch_softmax_ext._C", [str(Path(__file__).parent)])
     if library is None or library.origin is None:
         raise ImportError(
             f"{Path(__file__).parent} is an unbuilt source folder, and shadows any installed "

@@ -46,7 +46,7 @@ def test_training_with_dynamic_shapes_compiles_once():
     assert_same(compiled, function, inputs(2, 3, 4))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same(compiled, function, inputs(7, 5, 6))
-    ops = ops_run_by(assert_same, compiled, compiled, inputs(7, 5, 6))
+    ops = ops_run_by(observe, compiled, inputs(7, 5, 6))
     for op in ("softmax", "log_softmax", "_softmax_backward", "_cross_entropy_backward"):
         assert f"softmax_ext::{op}" in ops
 

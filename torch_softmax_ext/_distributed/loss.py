@@ -46,7 +46,8 @@ class _Shard:
         spread: Tensor | int = self.length
         if self.weight is not None:
             point = point * self.weight.take(target.clamp(0, self.classes - 1))
-            spread = self.weight.narrow(0, self.first, self.length).sum(dtype=torch.float64)
+            classes = torch.arange(self.length, device=target.device) + self.first
+            spread = self.weight.take(classes).sum(dtype=torch.float64)
         mass = (1 - smoothing) * point + smoothing * spread / self.classes
         return mass.where(target != ignore_index, 0)
 

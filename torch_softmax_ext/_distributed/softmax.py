@@ -29,7 +29,8 @@ def forward(
 ) -> DTensor:
     layout, dims = Layout.of(input, mask), sorted(canonicalize_dims(input.dim(), dim))
     safe = (mask is not None or is_causal) if safe is None else safe
-    x, dtype, mask = layout.local(input), whole.dtype, _local_mask(layout, mask, input)
+    x, dtype = layout.local(input), whole.dtype
+    mask = _local_mask(layout, mask, x)
     if is_causal and (triangle := _shifted_triangle(layout, input, x)) is not None:
         if mask is not None and mask.is_floating_point():  # The kernels take only one mask.
             x = _ops._logits(x, dtype, scale, mask, False)
@@ -55,7 +56,8 @@ def backward(
     safe: bool = False,
 ) -> DTensor:
     layout, dims = Layout.of(output, grad, mask), canonicalize_dims(output.dim(), dim)
-    g, y, mask = layout.local(grad), layout.local(output), _local_mask(layout, mask, output)
+    g, y = layout.local(grad), layout.local(output)
+    mask = _local_mask(layout, mask, y)
     if is_causal and (triangle := _shifted_triangle(layout, output, y)) is not None:
         mask, is_causal = triangle if mask is None else mask & triangle, False
     if not layout.axes(dims):
@@ -100,12 +102,18 @@ def _across_ranks(layout: Layout, logits: Tensor, dims: list[int], safe: bool, l
     return shifted.exp_().div_(log_sum.exp().to(logits.dtype))
 
 
-def _local_mask(layout: Layout, mask: Tensor | None, input: Tensor) -> Tensor | None:
+def _local_mask(layout: Layout, mask: Tensor | None, shard: Tensor) -> Tensor | None:
     """The part of a mask that broadcasts to this rank's shard of the input."""
     if mask is None:
         return None
-    dims = enumerate(mask.shape, input.dim() - mask.dim())
-    return layout.renumbered([None if size == 1 else dim for dim, size in dims]).local(mask)
+    sizes = enumerate(mask.shape, shard.dim() - mask.dim())
+    dims = [None if size == 1 else dim for dim, size in sizes]
+    # Under `compile_on_one_rank`, a part that is cut here has sizes that only the shard can tell.
+    shape = [1 if dim is None else shard.shape[dim] for dim in dims]
+    part = layout.renumbered(dims).local(mask)
+    for size, known in zip(part.shape, shape, strict=True):
+        torch._check(size == known)
+    return part.expand(shape)
 
 
 def _shifted_triangle(layout: Layout, input: Tensor, shard: Tensor) -> Tensor | None:
