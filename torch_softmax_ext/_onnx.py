@@ -34,9 +34,6 @@ def softmax(
     op = overloads.tensor_scale if isinstance(scale, Tensor) else overloads.default
     dtype = op(input, dims, dtype, scale, mask, is_causal).dtype
     _check_dtypes(input=input, scale=scale)
-    if not torch.jit.is_tracing():
-        # This fixes a dynamic dim that broadcasts at 1. A sum would take it for the input's size.
-        torch.broadcast_shapes(*(x.shape for x in (input, scale, mask) if isinstance(x, Tensor)))
     logits = _to_compute_dtype(input if input.ndim else input.unsqueeze(0), dtype)
     if isinstance(scale, Tensor):
         logits = logits * _to(scale, logits.dtype)

@@ -32,7 +32,10 @@ def export(function, inputs, dynamo, dynamic=False, **options):
     names = [f"input{index}" for index in range(len(inputs))]
     options |= {"input_names": names, "dynamo": dynamo, "verbose": False}
     if dynamic and dynamo:
-        options["dynamic_shapes"] = (tuple([torch.export.Dim.AUTO] * x.ndim for x in inputs),)
+        # A dim that broadcasts must stay fixed, as for torch's own ops.
+        auto = torch.export.Dim.AUTO
+        shapes = ([auto if size > 1 else None for size in x.shape] for x in inputs)
+        options["dynamic_shapes"] = (tuple(shapes),)
     elif dynamic:
         options["dynamic_axes"] = {
             name: {dim: f"{name}_{dim}" for dim in range(x.ndim)}
