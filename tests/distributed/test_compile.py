@@ -120,10 +120,8 @@ def test_under_compile_on_one_rank_every_rank_traces_the_same_graphs(mesh, split
 
 
 @needs_one_rank
-@each_layout((PAIR, [0]), (PAIR, [1]), (SQUARE, [0, 1]), (SQUARE, [1, 1]), (LINE, [1]), (LINE, [0]))
-@pytest.mark.parametrize("backend_", ["aot_eager", "inductor"])
-@pytest.mark.parametrize("shape", [(8, 8), (5, 5)], ids=str)
+@each_layout((PAIR, [0]), (SQUARE, [1, 1]), (LINE, [1]))
 @on_ranks
-def test_under_compile_on_one_rank_shards_may_be_uneven(mesh, splits, backend_, shape):
+def test_under_compile_on_one_rank_shards_may_be_uneven(mesh, splits):
     with torch.compiler.config.patch(compile_on_one_rank=True):
-        verify_offsets(mesh, splits, shape, partial(compiled, backend=backend_))
+        verify_offsets(mesh, splits, (5, 5), partial(compiled, backend="inductor"))

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch._inductor import compile_fx, config
 
-from tests.integrations.graphs import INF, assert_same, check, logits, ops_run_by
+from tests.integrations.graphs import INF, assert_same, check, logits, observe, ops_run_by
 from torch_softmax_ext._compiler import backend
 
 

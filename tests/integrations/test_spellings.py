@@ -149,7 +149,8 @@ def test_both_branches_of_a_cond_are_rewritten():
 
     compiled = torch.compile(function, backend=backend, fullgraph=True)
     for sign in (1, -1):
-        assert_same(compiled, function, [sign * torch.rand(3, 4)])
+        x = sign * torch.rand(3, 4)
+        torch.testing.assert_close(compiled(x), function(x.double()).float())
 
 
 def test_a_custom_backward_is_kept():

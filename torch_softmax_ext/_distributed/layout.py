@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._redistribute import redistribute_local_tensor
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,20 @@ class Layout:
         shard = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
         current, wanted = _spec(tensor, self.mesh), self._spec(tensor)
         return shard if current == wanted else redistribute_local_tensor(shard, current, wanted)
+
+    def part(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        """The same, for a tensor that must match a shard whose `shape` is known.
+
+        Under `compile_on_one_rank`, torch's own cut would have sizes that are not.
+        """
+        starts = {dim: self.start(dim, tensor.size(dim)) for dim in self.splits if dim is not None}
+        is_cut = _spec(tensor, self.mesh) == self._spec(tensor)
+        if is_cut or not has_free_unbacked_symbols(list(starts.values())):
+            return self.local(tensor)
+        part = self.only([]).local(tensor)
+        for dim, start in starts.items():
+            part = part.index_select(dim, torch.arange(shape[dim], device=part.device) + start)
+        return part
 
     def wrap(self, shard: Tensor, whole: Tensor) -> DTensor:
         """The DTensor with this local shard, and the shape, dtype and dim order of `whole`."""

@@ -27,7 +27,11 @@ class _Shard:
         self.replicated = self.layout.only([])
 
         self.input = self.layout.local(input)
-        self.target = (self.layout if target.is_floating_point() else self.rows).local(target)
+        self.row_shape = [self.input.size(dim) for dim in self.row_dims]
+        if target.is_floating_point():
+            self.target = self.layout.part(target, self.input.shape)
+        else:
+            self.target = self.rows.part(target, self.row_shape)
         self.weight = None if weight is None else self.replicated.local(weight)
         self.is_split = bool(self.layout.axes([self.dim]))
         self.first, self.length = (
@@ -95,7 +99,7 @@ def backward(
     smoothing: float,
 ) -> DTensor:
     shard = _Shard(input, target, weight)
-    grad = (shard.rows if reduction == NONE else shard.replicated).local(grad)
+    grad = (shard.rows if reduction == NONE else shard.replicated).part(grad, shard.row_shape)
     result = _ops._cross_entropy_backward(
         grad, shard.input, shard.target, shard.weight, shard.stats.local(stats),
         shard.replicated.local(divisor), ignore_index, reduction, smoothing, *shard.window,

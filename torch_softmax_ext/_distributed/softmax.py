@@ -106,14 +106,9 @@ def _local_mask(layout: Layout, mask: Tensor | None, shard: Tensor) -> Tensor | 
     """The part of a mask that broadcasts to this rank's shard of the input."""
     if mask is None:
         return None
-    sizes = enumerate(mask.shape, shard.dim() - mask.dim())
-    dims = [None if size == 1 else dim for dim, size in sizes]
-    # Under `compile_on_one_rank`, a part that is cut here has sizes that only the shard can tell.
-    shape = [1 if dim is None else shard.shape[dim] for dim in dims]
-    part = layout.renumbered(dims).local(mask)
-    for size, known in zip(part.shape, shape, strict=True):
-        torch._check(size == known)
-    return part.expand(shape)
+    first = shard.dim() - mask.dim()
+    dims = [None if size == 1 else dim for dim, size in enumerate(mask.shape, first)]
+    return layout.renumbered(dims).part(mask, shard.shape[first:])
 
 
 def _shifted_triangle(layout: Layout, input: Tensor, shard: Tensor) -> Tensor | None:
