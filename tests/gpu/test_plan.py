@@ -95,9 +95,11 @@ def test_every_plan_covers_its_tensor_within_the_limits_of_a_gpu(outer, length, 
     body = length // tile.vector * tile.vector if tile.ragged else length
     assert (splits - 1) * chunk < body <= splits * chunk
     step = tile.step * tile.length
-    end = (min(body, chunk) - 1) % step + 1 if step else min(body, chunk)
-    assert tile.whole * tile.length < end <= tile.last * tile.length
-    assert not step or chunk % step == 0
+    for size in (min(body, chunk), body - (splits - 1) * chunk):  # the first chunk, and the last
+        end = (size - 1) % step + 1 if step else size
+        assert tile.whole * tile.length < end <= tile.last * tile.length
+    if splits > 1:  # no chunk runs on into the next
+        assert ((chunk - 1) % step + 1 if step else chunk) == tile.last * tile.length
     if work.summarizes and splits > 1:
         assert tile.outer == 1 and splits <= tile.splits  # as partials.py lays them out
         assert step or (chip.exchanges and splits <= chip.processors)

@@ -127,6 +127,8 @@ class Program:
         """A product that is far larger than anything before it, as a language model ends."""
         weight = self.tensor([self.x.shape[-1], 16 * self.x.shape[-1]], self.x.dtype)
         self.add(f"x = x @ {weight}")
+        if self.random.random() < 0.5:
+            self.add("seen.append(x.detach()); x = x.square().mean()")
 
     def function(self):
         body = "\n    ".join(["seen = []", *self.lines, "return x, seen"])

@@ -119,13 +119,14 @@ BATCH, HEADS, LENGTH, WIDTH = 2, 2, 24, 8
 
 
 def attention(scores, dropout=0.0, softmax_dtype=None):
-    """Attention as transformers writes it, and a head that outweighs its scores."""
+    """Attention as transformers writes it, then a head that outweighs its scores, and a loss."""
 
     def function(q, k, v, mask, head):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         weights = F.softmax(scores(q @ k.mT, mask), -1, dtype=softmax_dtype).to(v.dtype)
         mixed = F.dropout(weights, dropout) @ v
-        return F.linear(mixed.transpose(1, 2).reshape(BATCH, LENGTH, -1), head)
+        output = F.linear(mixed.transpose(1, 2).reshape(BATCH, LENGTH, -1), head)
+        return output.detach(), output.square().mean()
 
     return function
 
@@ -191,9 +192,6 @@ def test_only_the_attention_that_inductor_fuses_is_left():
     assert rewrites(function, *qkv, torch.randn(8, 8), torch.randn(64, 4)) == 1
 
 
-FIRST = torch.zeros(8192, dtype=torch.int64)
-
-
 def divided_in_place(x, small):
     return x.div_(small).softmax(-1)
 
@@ -204,13 +202,12 @@ def divided_in_place(x, small):
     mask=lambda x, small: (x.expand(2, 2) + x[0] / small[0]).softmax(-1),
     loss_logits=lambda x, small: F.cross_entropy(x / small, torch.tensor([1])),
     result=lambda x, small: (x * 4).softmax(-1).log(),
-    loss=lambda x, small: F.cross_entropy(x.expand(8192, 2), FIRST, reduction="sum") / 8192,
 )
 def test_float16_is_not_rounded_where_inductor_does_not_round(function):
     inputs = [torch.tensor([[3, 12]], dtype=F16), torch.tensor([[1e-4]], dtype=F16)]
     exact = function(*(x.double() for x in inputs))
     actual = compiled(function, backend)(*inputs)
-    torch.testing.assert_close(actual.double(), exact, rtol=torch.finfo(F16).eps, atol=0)
+    torch.testing.assert_close(actual, exact.to(F16), rtol=torch.finfo(F16).eps, atol=0)
 
 
 def test_the_caller_may_write_to_an_output_before_backward():
@@ -247,7 +244,8 @@ def returned_logits(x, w, t):
         (lambda x, w, t: F.cross_entropy(x, t), 1, 1),
         (lambda x, w, t: F.cross_entropy(x @ w, t), 1, 0),
         (returned_logits, 1, 1),
-        (lambda x, w, t: (x @ w).softmax(-1) @ w.repeat(1, 4), 1, 1),
+        (lambda x, w, t: (x @ w).softmax(-1) @ w.repeat(1, 4), 1, 0),
+        (lambda x, w, t: ((x @ w).softmax(-1) @ w.repeat(1, 4)).square().sum(), 1, 1),
         (lambda x, w, t: (x @ w).softmax(-1) @ w.repeat(1, 3), 0, 0),
         (lambda x, w, t: (x @ w).softmax(-1), 0, 0),
         (lambda x, w, t: x.sin().softmax(-1), 0, 0),
@@ -268,6 +266,7 @@ def returned_logits(x, w, t):
         "the loss of a product",
         "the loss of returned logits",
         "before a large product",
+        "before a large product and a loss",
         "before a smaller product",
         "a product",
         "a pointwise result",

@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from . import attention, spellings, views
-from .nodes import always_equal, example, is_plain
+from .nodes import always_equal, example, is_plain, operands
 
 logger = logging.getLogger(__name__)
 
@@ -69,8 +69,8 @@ class Baseline:
 
     def _rounds(self, call: Call) -> bool:
         """Whether the op reads or writes 16 bits where Inductor would not round to them."""
-        operands = filter(_is_16_bit_float, [call.logits, *call.others])
-        return not all(self._is_stored(operand, call) for operand in operands) or (
+        narrow = filter(_is_16_bit_float, [call.logits, *call.others])
+        return not all(self._is_stored(operand, call) for operand in narrow) or (
             _is_16_bit_float(call.result)
             and not all(map(self._reads_memory, views.consumers(call.result)))
         )
@@ -98,7 +98,8 @@ class Baseline:
     def _peaks_later(self, call: Call) -> bool:
         """Whether a later matrix product, such as a language model's head, dwarfs the call.
 
-        The call's temporaries are gone by then, and its backward runs after the product's.
+        The call's temporaries are gone by then. Those of its backward take the place of the
+        product's gradient, unless the caller supplies that and keeps it.
         """
         logits, result = example(call.logits), example(call.result)
         # What is saved for backward is still there, so it must be no more than Inductor saves.
@@ -113,6 +114,7 @@ class Baseline:
             statically_known_true(example(node).numel() * example(node).itemsize >= room)
             for node in call.node.graph.nodes
             if node > call.result and _is_product(node)
+            if not result.requires_grad or _is_reduced_later(node)
         )
 
     def _is_stored(self, node: Node, call: Call) -> bool:
@@ -138,6 +140,17 @@ class Baseline:
 
 def _is_product(node: Node) -> bool:
     return spellings.target(node) in spellings.PRODUCT and is_plain(node)
+
+
+def _is_reduced_later(node: Node) -> bool:
+    """Whether it leads to a product or a scalar, so that the graph itself computes its gradient."""
+    reached = {node}
+    for later in node.graph.nodes:
+        if is_plain(later) and example(later).requires_grad and reached & set(operands(later)):
+            if _is_product(later) or example(later).ndim == 0:
+                return True
+            reached.add(later)
+    return False
 
 
 def _is_16_bit_float(node: Node) -> bool:
