@@ -98,7 +98,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--match", default="", metavar="TEXT", help="only cases with this in them")
     parser.add_argument("--rehearse", action="store_true", help="needs SOFTMAX_EXT_INTERPRET=1")
     arguments = parser.parse_args(argv)
-    device, chip, seconds = torch.device("cpu"), Chip(2, 32, exchanges=True), 0.0
+    device, chip, seconds = torch.device("cpu"), Chip(2, 32), 0.0
     if not arguments.rehearse:
         device, seconds = torch.device("cuda"), 0.1
         chip = launch.chip_of(device)

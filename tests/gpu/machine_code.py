@@ -8,6 +8,7 @@ It needs a process of its own, in which Triton's interpreter is off.
 import json
 import math
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
+from tests.support import run_python
 from torch_softmax_ext import _C
 from torch_softmax_ext._gpu import launch, launchers
 from torch_softmax_ext._gpu.plan import Chip, Tuning
@@ -27,9 +29,9 @@ from .calls import Call
 
 # Each with its best-known chip: A100, H100 and MI300X.
 TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), Chip(108, 32, exchanges=True)),
-    "sm_90": (GPUTarget("cuda", 90, 32), Chip(132, 32, exchanges=True)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), Chip(304, 64, exchanges=False)),
+    "sm_80": (GPUTarget("cuda", 80, 32), Chip(108, 32)),
+    "sm_90": (GPUTarget("cuda", 90, 32), Chip(132, 32)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), Chip(304, 64)),
 }
 
 
@@ -58,6 +60,12 @@ def pretend(target, driver):
         mock.patch.object(CompiledKernel, "launch_metadata", return_value=None),
     ):
         yield
+
+
+def compile_elsewhere(target, calls):
+    """The kernels of each call, from a process in which the interpreter is off."""
+    arguments = ("-m", "tests.gpu.machine_code", target, json.dumps(calls))
+    return json.loads(run_python(*arguments, TRITON_INTERPRET="0", SOFTMAX_EXT_INTERPRET="0"))
 
 
 def describe_launches(call, target):
@@ -106,10 +114,10 @@ def access_bits(ptx, instruction):
 
 
 def data_loops(code):
-    """The instructions of each loop that reads data, rather than other programs' summaries."""
+    """The instructions of each loop that reads memory."""
     jumps = [(re.search(r"\bBRA\b.*0x([0-9a-f]+)$", line), at) for at, line in enumerate(code)]
     loops = [range(int(jump[1], 16) // 16, at + 1) for jump, at in jumps if jump]
-    return [loop for loop in loops if any(re.search(r"LDG(?!\S*STRONG)", code[at]) for at in loop)]
+    return [loop for loop in loops if any("LDG" in code[at] for at in loop)]
 
 
 def trips(arguments):
@@ -118,8 +126,12 @@ def trips(arguments):
         return math.ceil(arguments["count"] / arguments["STEP"])
     tiling = arguments["TILING"]
     if not tiling.step:
-        return 0  # the only loop is for a program that has waited too long
-    return math.ceil(arguments["length"] / (tiling.step * tiling.length)) / arguments["splits"] - 1
+        return 0
+    length, chunk = arguments["length"] // tiling.vector * tiling.vector, arguments["chunk"]
+    if tiling.inner > 1:
+        length = arguments["length"]
+    chunks = [min(chunk, length - start) for start in range(0, length, chunk)]
+    return statistics.mean((size - 1) // (tiling.step * tiling.length) for size in chunks)
 
 
 def issued(code, loops, trips):

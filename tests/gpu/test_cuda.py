@@ -9,8 +9,8 @@ from tests.support import assert_identical, class_targets, run_python, verify_lo
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-# One launch, one whose programs wait for each other, and two with a buffer between them.
-SHAPES = {"rows": (64, 197), "exchanged": (2, 2**18), "split": (1, 2**23)}
+# One launch, and two with a buffer between them.
+SHAPES = {"rows": (64, 197), "split": (2, 2**18)}
 each_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=list(SHAPES))
 
 
@@ -39,20 +39,6 @@ def test_a_full_chip_gives_the_right_values_and_the_same_bits_each_time(shape, d
     verify_loss(x, class_targets(x), reduction="none")
     for _ in range(10):
         assert_identical(ext.softmax(x, 1), first)
-
-
-def test_programs_that_give_up_waiting_get_the_same_bits(tmp_path):
-    x, target = inputs((300, 128256))
-    torch.save((x, target, step(x, target)), tmp_path / "patient.pt")
-    script = """
-import sys, torch, triton.language as tl
-from tests.gpu.test_cuda import assert_identical, step
-from torch_softmax_ext._gpu import partials
-partials.PATIENCE = tl.constexpr(0)
-x, target, expected = torch.load(sys.argv[1])
-assert_identical(step(x, target), expected)
-"""
-    run_python("-c", script, tmp_path / "patient.pt")
 
 
 @pytest.mark.parametrize("classes", [1000, 50257, 128256])

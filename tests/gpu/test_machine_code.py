@@ -1,19 +1,18 @@
 """What the launchers would launch on a real GPU, compiled here and read instead of run."""
 
-import json
-
 import pytest
 
 pytest.importorskip("triton")
 
 from tests.gpu.calls import Call
-from tests.support import run_python
+from tests.gpu.machine_code import compile_elsewhere
 
 QUICK = {
     "sm_90": [
         Call("softmax", (4096, 8, 1)),
         Call("softmax", (4096, 197, 1), mask="float32", causal=True),
         Call("softmax", (512, 32768, 1)),
+        Call("softmax", (512, 1024, 1), gap=8),
         Call("softmax", (512, 1024, 1), output="float32"),
         Call("softmax", (512, 16384, 1), "float32", backward=True),
         Call("log_softmax", (512, 50257, 1), "float16"),
@@ -47,6 +46,7 @@ OPTIONS = [
     for op, options in [
         ("softmax", {"output": "float32"}),
         ("softmax", {"offset": 1}),
+        ("cross_entropy", {"gap": 8}),
         ("softmax", {"causal": True}),
         ("softmax", {"mask": "float32"}),
         ("log_softmax", {"mask": "bool", "causal": True}),
@@ -60,19 +60,19 @@ OPTIONS = [
 WIDE = {"sm_90": PLAIN + OPTIONS, "sm_80": (PLAIN + OPTIONS)[::7], "gfx942": (PLAIN + OPTIONS)[::7]}
 
 
-def compile_elsewhere(target, calls):
-    """The kernels of each call, from a process in which the interpreter is off."""
-    arguments = ("-m", "tests.gpu.machine_code", target, json.dumps(calls))
-    return json.loads(run_python(*arguments, TRITON_INTERPRET="0", SOFTMAX_EXT_INTERPRET="0"))
+def has_wide_rows(call):
+    """Whether the call's rows start on a vector, or are long enough to be cut at one."""
+    _, length, inner = call.shape
+    reads_only = call.op == "cross_entropy" and not call.backward
+    is_ragged = length > 256 and not reads_only and not call.gap
+    return inner == 1 and not call.offset and (length % 8 == call.gap % 8 == 0 or is_ragged)
 
 
 def faults(call, target, kernels):
     """What is wrong with the kernels of one call."""
-    _, length, inner = call.shape
-    # These layouts allow no wide vector. A widening call is wide on its float32 side alone.
-    narrow = length == 10 or inner in (3, 49) or call.offset
-    loads = not narrow and (call.backward or not call.output)
-    stores = not narrow and not (call.backward and call.output)
+    writes = call.op != "cross_entropy" or call.backward
+    # A loss ends by adding up the rows' losses.
+    traversals = kernels if writes else kernels[:-1]
     for kernel in kernels:
         # A tile that passes through shared memory has been given two layouts.
         if kernel["shared"] > 16384:
@@ -81,15 +81,19 @@ def faults(call, target, kernels):
             yield f"spills {kernel['stack']} bytes"
     if target == "gfx942":
         return
+    # A widening call is wide on its float32 side alone.
+    loads = has_wide_rows(call) and (call.backward or not call.output)
+    stores = has_wide_rows(call) and writes and not (call.backward and call.output)
     if loads and 128 not in kernels[0]["loads"]:
         yield "has no 128-bit load"
-    writes = call.op != "cross_entropy" or call.backward
-    if writes and stores and 128 not in kernels[-1]["stores"]:
+    if stores and 128 not in kernels[-1]["stores"]:
         yield "has no 128-bit store"
-    if kernels[-1]["asserts"] != (not writes and not call.probabilities):
+    if traversals[-1]["asserts"] != (not writes and not call.probabilities):
         yield "should assert on class targets, and on nothing else"
-    if any(kernel["fusable"] for kernel in kernels):
+    if any(kernel["fusable"] for kernel in traversals):
         yield "lets the assembler fuse a product into a sum"
+    if any(kernel["loops_wait"] for kernel in traversals):
+        yield "makes its threads wait for each other inside a loop"
 
 
 @pytest.mark.parametrize(

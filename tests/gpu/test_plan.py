@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 
 pytest.importorskip("triton")
 
-from torch_softmax_ext._gpu.plan import Chip, Shape, Tuning, Work, choose
+from torch_softmax_ext._gpu.operands import divisor
+from torch_softmax_ext._gpu.plan import HUGE, Chip, Shape, Tuning, Work, choose
 
-H100 = Chip(processors=132, warp=32, exchanges=True)
+H100 = Chip(processors=132, warp=32)
 BFLOAT16 = Work(itemsize=2, registers=1, vector=8, alike=True)
 LOSS = BFLOAT16._replace(finishes=False)
 
@@ -21,15 +22,9 @@ def test_short_rows_share_a_program():
     assert [plan(10**6, length).tiling.outer > 1 for length in (8, 1000, 8192)] == [1, 1, 0]
 
 
-@pytest.mark.parametrize("length", [8, 197, 16384, 50257, 262144])
-def test_rows_are_read_once(length):
+@pytest.mark.parametrize("length", [8, 197, 16384, 32768])
+def test_rows_that_fit_in_registers_are_read_once(length):
     assert not plan(1000, length).tiling.step
-
-
-def test_programs_wait_only_for_as_many_others_as_a_chip_runs_together():
-    assert plan(1, 2**26).tiling.step
-    assert plan(1000, 262144, chip=H100._replace(processors=4)).tiling.step
-    assert plan(1000, 262144, chip=H100._replace(exchanges=False)).tiling.step
 
 
 def test_of_rows_that_are_read_twice_only_few_are_split():
@@ -54,7 +49,7 @@ def test_a_small_inner_size_stacks_outer_or_splits_the_length():
 
 @pytest.mark.parametrize("classes", [10, 1000, 50257, 128256, 2**24])
 def test_the_chunks_of_a_loss_depend_on_neither_the_batch_nor_the_chip(classes):
-    small = Chip(processors=4, warp=32, exchanges=False)
+    small = Chip(processors=4, warp=32)
     plans = [plan(rows, classes, 1, LOSS, chip) for rows in (1, 300) for chip in (H100, small)]
     assert len({(each.tiling, each.splits, each.chunk) for each in plans}) == 1
 
@@ -76,7 +71,7 @@ def works(draw):
     return Work(itemsize, registers, vector, draw(st.booleans()), *passes)
 
 
-chips = st.builds(Chip, st.integers(1, 400), st.sampled_from([32, 64]), st.booleans())
+chips = st.builds(Chip, st.integers(1, 400), st.sampled_from([32, 64]))
 
 
 @settings(max_examples=500, derandomize=True, deadline=None)
@@ -102,6 +97,14 @@ def test_every_plan_covers_its_tensor_within_the_limits_of_a_gpu(outer, length, 
         assert ((chunk - 1) % step + 1 if step else chunk) == tile.last * tile.length
     if work.summarizes and splits > 1:
         assert tile.outer == 1 and splits <= tile.splits  # as partials.py lays them out
-        assert step or (chip.exchanges and splits <= chip.processors)
     assert groups * splits < 2**31
     assert warps * chip.warp <= 1024
+
+
+@settings(max_examples=500, derandomize=True, deadline=None)
+@given(sizes.filter(lambda size: size <= HUGE), st.integers(0, HUGE - 1))
+def test_a_divisor_divides_exactly(size, number):
+    shift, multiplier = divmod(divisor(size).reciprocal, 2**32)
+    worst = HUGE // size * size - 1
+    for each in (number, worst, HUGE - 1):
+        assert 2 * each * multiplier >> 32 + shift == each // size

@@ -25,18 +25,15 @@ from torch_softmax_ext._gpu.plan import Chip, Tuning
 # The real rules with small tiles, so that small tensors reach every traversal.
 SMALL = Tuning(registers=8, threads=32, max_threads=64, chunk_threads=32, ragged_above=16)
 SMALL = replace(SMALL, line_bytes=32, sector_bytes=16, programs=1)
-APART, EXCHANGING = Chip(3, 32, exchanges=False), Chip(12, 32, exchanges=True)
 TRAVERSALS = {
     "narrow": (70, 5),
     "ragged": (7, 37),
-    "exchanged": (2, 520),
-    "exchanged ragged": (2, 531),
+    "split": (2, 520),
     "looped": (3, 520),
     "looped ragged": (3, 531),
     "split ragged": (1, 1501),
     "columns": (5, 6, 12),
     "odd columns": (2, 9, 7),
-    "exchanged columns": (1, 140, 4),
     "looped columns": (3, 140, 4),
     "split columns": (1, 300, 2),
 }
@@ -45,15 +42,13 @@ each_traversal = pytest.mark.parametrize("name", TRAVERSALS)
 
 @pytest.fixture
 def small_tiles(gpu):
-    with launch.pinned(APART, SMALL):
+    with launch.pinned(Chip(3, 32), SMALL):
         yield
 
 
 @pytest.fixture
-def shape(gpu, name):
-    """The named traversal's shape, with small tiles and a chip on which it is reached."""
-    with launch.pinned(EXCHANGING if "exchanged" in name else APART, SMALL):
-        yield TRAVERSALS[name]
+def shape(small_tiles, name):
+    return TRAVERSALS[name]
 
 
 @pytest.fixture
@@ -76,7 +71,7 @@ def test_each_named_shape_reaches_its_traversal(gpu, shape, tilings, name):
     verify_softmax(ext.softmax, torch.randn(shape, device=gpu), 1)
     tiling = tilings[0]
     assert (tiling.inner > 1) == ("columns" in name)
-    assert tiling.chunked == ("split" in name or "exchanged" in name)
+    assert tiling.chunked == ("split" in name)
     assert bool(tiling.step) == ("split" in name or "looped" in name)
     assert tiling.ragged == ("ragged" in name)
 
@@ -87,18 +82,18 @@ def test_each_named_shape_reaches_its_traversal(gpu, shape, tilings, name):
         ("ragged", torch.bfloat16, (9, 255), (9, 257)),
         ("last", torch.bfloat16, (9, 775), (9, 777)),
         ("outer", torch.float32, (3, 2048), (3, 2052)),
-        ("chunked", torch.float32, (1, 16384), (1, 16388)),
-        ("chunked", torch.float16, (2, 16391), (2, 16393)),
-        ("chunked", torch.float64, (1, 4096), (1, 4098)),
-        ("chunked", torch.float32, (1, 2048, 8), (1, 2049, 8)),
-        ("step", torch.float16, (1, 32768), (1, 32776)),
+        ("step", torch.float32, (4, 32768), (4, 32772)),
+        ("step", torch.float16, (1, 32775), (1, 32777)),
+        ("step", torch.float64, (1, 8192), (1, 8194)),
+        ("step", torch.float32, (1, 4096, 8), (1, 4097, 8)),
+        ("chunked", torch.float16, (4, 32776), (3, 32776)),
     ],
     ids=str,
 )
 def test_both_sides_of_each_real_threshold_are_right(gpu, tilings, field, dtype, below, above):
     forward = []
     for shape in (below, above):
-        with launch.pinned(Chip(4, 32, exchanges=True), Tuning(programs=1)):
+        with launch.pinned(Chip(4, 32), Tuning(programs=1)):
             tilings.clear()
             verify_softmax(ext.softmax, torch.randn(shape, device=gpu).to(dtype), 1)
         forward.append(getattr(tilings[0], field))
@@ -158,7 +153,7 @@ def test_every_head_and_tail_of_a_ragged_row_is_right(gpu, small_tiles, length):
     verify_softmax(ext.softmax, x + 9 * torch.eye(length, device=gpu).bfloat16())
 
 
-@pytest.mark.parametrize("name", ["ragged", "exchanged ragged", "looped ragged", "odd columns"])
+@pytest.mark.parametrize("name", ["ragged", "split ragged", "looped ragged", "odd columns"])
 @pytest.mark.parametrize("offset", [3, 4])
 def test_nothing_beside_the_output_is_written(gpu, shape, offset):
     x = restrided(torch.randn(shape, device=gpu), offset=offset)
@@ -193,13 +188,13 @@ def test_the_loss_of_a_row_has_the_same_bits_in_any_batch(gpu, small_tiles, leng
 
 
 def test_a_rising_row_stays_accurate_over_many_steps(gpu, tilings):
-    with launch.pinned(Chip(1, 32, exchanges=False), replace(SMALL, registers=4)):
+    with launch.pinned(Chip(1, 32), replace(SMALL, registers=4)):
         x = torch.arange(4096.0, device=gpu) / 24007
         verify_softmax(ext.softmax, x)
     assert tilings[0].far
 
 
-@pytest.mark.parametrize("name", ["ragged", "exchanged", "split ragged", "columns"])
+@pytest.mark.parametrize("name", ["ragged", "looped", "split ragged", "columns"])
 def test_64_bit_indices_give_the_same_values(gpu, shape, tilings):
     x = torch.randn(shape, device=gpu)
     with mock.patch("torch_softmax_ext._gpu.plan.HUGE", 0):

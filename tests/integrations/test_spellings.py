@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.integrations.graphs import Rewritten, assert_same, aten, check, logits, rewrite_all
+from tests.integrations.graphs import Rewritten, aten, check, logits, rewrite_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:Implicit dimension", "ignore:size_average")
 

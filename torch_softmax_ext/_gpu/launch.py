@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .partials import SUMMARY_SIZE, UNWRITTEN
+from .partials import SUMMARY_SIZE
 from .plan import Chip, Plan, Shape, Tuning, Work, ceil_power, choose
 from .tiles import INTERPRETED
 
@@ -39,8 +39,7 @@ def plan_for(shape: Shape, work: Work, device: torch.device) -> Plan:
 
 def chip_of(device: torch.device) -> Chip:
     gpu = torch.cuda.get_device_properties(device)
-    # The exchange has been run on NVIDIA's chips alone.
-    return Chip(gpu.multi_processor_count, gpu.warp_size, exchanges=torch.version.hip is None)
+    return Chip(gpu.multi_processor_count, gpu.warp_size)
 
 
 @contextmanager
@@ -77,20 +76,13 @@ def bind_traversal(
         return bind(kernel, device, programs, warps, fixed, asserts)
 
     size = programs * SUMMARY_SIZE.value * tiling.inner
-    bits = torch.int64 if dtype == torch.float64 else torch.int32
-    if not tiling.step:
-        only = bind(kernel, device, programs, warps, (*sizes, tiling, True, *settings), asserts)
-        return lambda *arguments: only(
-            *arguments, torch.full((size,), UNWRITTEN.value, dtype=bits, device=device)
-        )
-
     first = bind(kernel, device, programs, warps, (*sizes, tiling, False, *settings))
     if not work.finishes:  # then one program folds a row's summaries
         programs, tiling = groups, replace(tiling, chunked=False)
     final = bind(kernel, device, programs, warps, (*sizes, tiling, True, *settings), asserts)
 
     def launch_twice(*arguments: Any) -> None:
-        partials = torch.empty(size, dtype=bits, device=device)
+        partials = torch.empty(size, dtype=dtype, device=device)
         first(*arguments, partials)
         final(*arguments, partials)
 
@@ -152,4 +144,4 @@ def _interpreter_chip(shape: Shape) -> tuple[Chip, Tuning]:
     """The interpreter pays by the tile: it gets a tiny chip, and tiles that grow with the data."""
     threads = min(max(ceil_power(shape.outer * shape.length * shape.inner) // 16, 64), 2**15)
     tuning = Tuning(1, threads, 2**15, 2**13, 2**13, programs=1)
-    return Chip(processors=2, warp=threads, exchanges=False), tuning
+    return Chip(processors=2, warp=threads), tuning

@@ -15,7 +15,7 @@ class Tuning:
 
     registers: int = 32  # that a thread fills with data
     threads: int = 128  # of a program, unless one row needs more
-    max_threads: int = 512  # of a program that holds a whole row
+    max_threads: int = 1024  # of a program that holds a whole row
     chunk_threads: int = 256  # of a program that takes a part of one, or loops along it
     row_threads: int = 8  # that share a short row at least, so that their accesses coalesce
     ragged_above: int = 256  # shorter odd rows are read by element: their loose ends cost too much
@@ -33,7 +33,6 @@ class Shape(NamedTuple):
 class Chip(NamedTuple):
     processors: int
     warp: int  # threads
-    exchanges: bool  # whether programs may wait for each other's summaries
 
 
 class Work(NamedTuple):
@@ -70,7 +69,7 @@ class Tiling:
     threads: int  # along the length
     vector: int
     ragged: bool
-    step: int  # tiles in each step of the loop, or 0 if the chunk stays in registers
+    step: int  # tiles in each step of the loop, or 0 if the rows stay in registers
     last: int  # tiles in the last step, or in all
     whole: int  # how many of those lie inside every row
     chunked: bool  # several programs share a row
@@ -143,8 +142,6 @@ def for_long(shape: Shape, work: Work, team: Team, chip: Chip, tuning: Tuning) -
         return team._replace(steps=steps)
     if not work.finishes:
         return team._replace(steps=max(FAR_STEPS, ceil_div(steps, most)))
-    if chip.exchanges and work.summarizes and steps <= min(chip.processors, team.along):
-        return team
     groups = shape.outer * ceil_div(shape.inner, team.across * team.vector)
     splits = min(most, ceil_div(chip.processors * tuning.programs, groups))
     return team._replace(steps=ceil_div(steps, splits))
@@ -153,7 +150,7 @@ def for_long(shape: Shape, work: Work, team: Team, chip: Chip, tuning: Tuning) -
 def cut(shape: Shape, team: Team, chip: Chip) -> Plan:
     """The tiles and the grid that follow from a team."""
     needed, extent = tiles_for(shape, team), extent_of(shape, team)
-    splits = ceil_div(needed, team.tiles * max(team.steps, 1))
+    splits = ceil_div(needed, team.tiles * team.steps) if team.steps else 1
     per_chunk = ceil_div(needed, splits)
     step = team.tiles if team.steps else 0
     last = (per_chunk - 1) % team.tiles + 1
@@ -163,12 +160,11 @@ def cut(shape: Shape, team: Team, chip: Chip) -> Plan:
     elif lacking < last and not team.growing:  # all chunks end in the same step
         whole = last - lacking - 1
     else:
-        per_chunk = step * team.steps or per_chunk
-        whole, last = 0, step or per_chunk
+        per_chunk, whole, last = step * team.steps, 0, step
 
     stacked = team.threads // (team.across * team.along)
     across = 1 if shape.inner == 1 else team.across * team.vector
-    if splits == 1 and not step:  # a thread with registers to spare takes several rows
+    if not step:  # a thread with registers to spare takes several rows
         spare = floor_power(max(1, team.tiles // last))
         wider = min(spare, ceil_power(shape.inner) // across)
         across, stacked = across * wider, stacked * spare // wider

@@ -190,9 +190,9 @@ def divide_by(number: tl.tensor, divisor: Divisor) -> tl.tuple:
 
 
 @triton.jit
-def loop_bounds(rows: Rows, split: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
+def loop_bounds(rows: Rows, TILING: tl.constexpr) -> tl.tuple:
     """Where a chunk begins, and where its last step does. The steps before that are whole."""
-    begin = split * rows.chunk
+    begin = rows.split * rows.chunk
     last = begin
     if TILING.step:
         STEP: tl.constexpr = TILING.step * TILING.length
@@ -211,14 +211,14 @@ def whole_step(rows: Rows, first: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def last_step(rows: Rows, split: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
+def last_step(rows: Rows, TILING: tl.constexpr) -> tl.tuple:
     """The tiles that end a chunk, which are all of it unless there is a loop."""
-    first = loop_bounds(rows, split, TILING)[1]
+    first = loop_bounds(rows, TILING)[1]
     tiles: tl.tuple = ()
     for k in tl.static_range(tl.constexpr(TILING.last)):
         tiles += (body_tile(rows, first, k, TILING, k < TILING.whole),)
     if TILING.ragged:
-        tiles += (edge_tile(rows, split, TILING),)
+        tiles += (edge_tile(rows, TILING),)
     return named(tiles)
 
 
@@ -241,14 +241,14 @@ def body_tile(
 
 
 @triton.jit
-def edge_tile(rows: Rows, split: tl.tensor, TILING: tl.constexpr) -> Tile:
+def edge_tile(rows: Rows, TILING: tl.constexpr) -> Tile:
     """The head and then the tail, which belong to the first chunk."""
     # Within one warp, unless each thread needs a slot for its running summary.
     WIDTH: tl.constexpr = TILING.threads if TILING.step or TILING.threads < 32 else 32
     slots = tl.arange(0, WIDTH)[None, None, :]
     first = tl.where(slots < rows.head, 0, rows.body) - rows.head
     return make_tile(
-        rows, first, slots, slots < tl.where(split == 0, rows.length - rows.body, 0), 1
+        rows, first, slots, slots < tl.where(rows.split == 0, rows.length - rows.body, 0), 1
     )
 
 

@@ -15,7 +15,7 @@ otherwise Triton 3.6 loses them inside a loop.
 import triton
 import triton.language as tl
 
-from .partials import await_partials, load_partials, store_partials
+from .partials import load_partials, store_partials
 from .tiles import Rows, empty_tile, last_step, loop_bounds, whole_step
 
 
@@ -35,7 +35,7 @@ def traverse(
     if TILING.step:
         summary = stream(job, rows, partials, TILING, FINAL, load, summarize, fold, finish)
     else:
-        summary = hold(job, rows, partials, TILING, load, summarize, fold, finish)
+        summary = hold(job, rows, TILING, load, summarize, fold, finish)
     return summary
 
 
@@ -43,36 +43,18 @@ def traverse(
 def hold(
     job: tl.tuple,
     rows: Rows,
-    partials: tl.tensor,
     TILING: tl.constexpr,
     load: tl.constexpr,
     summarize: tl.constexpr,
     fold: tl.constexpr,
     finish: tl.constexpr,
 ) -> tl.tuple:
-    """Keeps the chunk in registers, and so reads it once.
-
-    The programs that share a row exchange their summaries. No GPU promises to run them together,
-    so one that has waited too long computes the others' summaries itself, with the same bits.
-    """
-    tiles = last_step(rows, rows.split, TILING)
+    """Keeps the rows in registers, and so reads them once."""
+    tiles = last_step(rows, TILING)
     values = load_all(job, tiles, load, "")
     summary: tl.tuple = ()
     if summarize is not None:
         summary = fold(job, summarize_all(job, values, summarize), 1)
-    if partials is not None:
-        store_partials(partials, rows, rows.split, summary)
-        nothing = summary_of_nothing(job, rows, load, summarize, fold)
-        summaries, missing = await_partials(partials, rows, nothing, TILING)
-        if missing:
-            for split in range(rows.splits):
-                others = last_step(rows, tl.cast(split, rows.split.dtype), TILING)
-                more = fold(job, summarize_all(job, load_all(job, others, load, ""), summarize), 1)
-                store_partials(partials, rows, split, more)
-            tl.debug_barrier()
-            summaries = load_partials(partials, rows, nothing, TILING)[0]
-            values = load_all(job, tiles, load, "")  # frees their registers meanwhile
-        summary = fold(job, (summaries,), 1)
     if finish is not None:
         for k in tl.static_range(len(tiles)):
             finish(job, tiles[k], values[k], summary, "")
@@ -98,18 +80,18 @@ def stream(
     """
     summary: tl.tuple = ()
     if FINAL and partials is not None:
-        nothing = summary_of_nothing(job, rows, load, summarize, fold)
-        summary = fold(job, (load_partials(partials, rows, nothing, TILING)[0],), 1)
+        nothing = fold(job, (summarize(job, load(job, empty_tile(rows), "")),), 1)
+        summary = fold(job, (load_partials(partials, rows, nothing, TILING),), 1)
     elif summarize is not None:
         summary = summarize_chunk(job, rows, TILING, load, summarize, fold)
 
     if not FINAL:
-        store_partials(partials, rows, rows.split, summary)
+        store_partials(partials, rows, summary)
     elif finish is not None:
         # Backwards, to meet the end of the first pass while it is still in L2.
         STEP: tl.constexpr = TILING.step * TILING.length
-        begin, last = loop_bounds(rows, rows.split, TILING)
-        finish_step(job, last_step(rows, rows.split, TILING), summary, load, finish)
+        begin, last = loop_bounds(rows, TILING)
+        finish_step(job, last_step(rows, TILING), summary, load, finish)
         for back in range(0, last - begin, STEP):
             finish_step(job, whole_step(rows, last - STEP - back, TILING), summary, load, finish)
     return summary
@@ -126,10 +108,10 @@ def summarize_chunk(
 ) -> tl.tuple:
     """Each thread keeps a running summary of its own elements. They meet once, at the end."""
     FAR: tl.constexpr = TILING.far and job.wide  # 16 bits would hide the errors that add up
-    begin, last = loop_bounds(rows, rows.split, TILING)
+    begin, last = loop_bounds(rows, TILING)
     if rows.wanted.numel == 1:
         begin = tl.where(tl.max(rows.wanted.to(tl.int32)) != 0, begin, last)
-    end = load_all(job, last_step(rows, rows.split, TILING), load, "")
+    end = load_all(job, last_step(rows, TILING), load, "")
     running = fold(job, summarize_all(job, end, summarize), TILING.threads)
     if FAR:
         running = cast_all(running, tl.float64)
@@ -152,13 +134,6 @@ def finish_step(
     values = load_all(job, tiles, load, CACHE)
     for k in tl.static_range(len(tiles)):
         finish(job, tiles[k], values[k], summary, CACHE)
-
-
-@triton.jit
-def summary_of_nothing(
-    job: tl.tuple, rows: Rows, load: tl.constexpr, summarize: tl.constexpr, fold: tl.constexpr
-) -> tl.tuple:
-    return fold(job, (summarize(job, load(job, empty_tile(rows), "")),), 1)
 
 
 # These are functions because Triton lets a comprehension's variable leak into the next loop.
