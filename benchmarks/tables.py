@@ -58,6 +58,7 @@ def gpu_regimes() -> list[Problem]:
         for group in lengths
         for length in lengths[group]
     ]
+    problems.append(Problem((elements // 32000, 32000), group="rows", layout="sliced"))
     few = [(1, 128256), (8, 128256), (4, 2**22), (1, 2**26)]
     other_dims = [
         ((32, 21, 512, 384), 1), ((8192, 16384), 0), ((8192, 4096, 4), 1), ((1024, 197, 640), 1),

@@ -191,7 +191,7 @@ class _Reshape(torch.autograd.Function):
     """In the TorchScript exporter's own Reshape, a size of 0 stands for the input's size."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, shape: Tensor) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, shape: Any) -> Tensor:
         return tensor.reshape(shape.unbind())
 
     @staticmethod

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -47,9 +48,8 @@ class Layout:
         """
         start = 0
         for axis in self.axes([dim]):
-            size, offset = Shard.local_shard_size_and_offset(
-                size, self.mesh.size(axis), self.mesh._sym_get_coordinate(axis)
-            )
+            rank = cast(int, self.mesh._sym_get_coordinate(axis))
+            size, offset = Shard.local_shard_size_and_offset(size, self.mesh.size(axis), rank)
             start += offset
         return start
 

@@ -39,7 +39,7 @@ class Labels(NamedTuple):
 
 class Job(NamedTuple):
     input: Operand
-    probabilities: Operand  # None for class targets
+    probabilities: Operand | None  # None for class targets
     labels: Labels
     weight: tl.tensor  # None, or the weight of each column
     confidence: tl.tensor

@@ -9,7 +9,7 @@ from .tiles import Operand, Tile, read
 
 
 class Masking(NamedTuple):
-    mask: Operand  # None, or boolean or float
+    mask: Operand | None  # boolean or float
     query: tl.tensor  # None unless causal: the last column that each row sees
 
 

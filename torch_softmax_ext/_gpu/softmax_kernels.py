@@ -15,7 +15,7 @@ from .traversal import traverse
 class Job(NamedTuple):
     result: Operand
     source: Operand  # forward: the input. Backward: the forward's output
-    grad: Operand  # backward only
+    grad: Operand | None  # backward only
     scale: tl.tensor
     masking: Masking
     log: tl.constexpr
