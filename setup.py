@@ -65,7 +65,9 @@ class BuildExtension(build_ext):
         torch = TORCH[1]
         is_clang = b"clang" in subprocess.check_output([*self.compiler.compiler_cxx, "--version"])
         # No OpenMP library is linked, so the calls resolve to the one that torch has loaded.
-        common = [*FLAGS, "-isystem", str(torch / "include"), *([] if is_clang else ["-fopenmp"])]
+        # gcc takes its own intrinsics for uninitialised, in thousands of warnings.
+        gcc_flags = [] if is_clang else ["-fopenmp", "-Wno-maybe-uninitialized"]
+        common = [*FLAGS, "-isystem", str(torch / "include"), *gcc_flags]
 
         # gcc interleaves independent exponentials only when asked to.
         schedule = [] if is_clang else ["-fschedule-insns", "-fsched-pressure"]

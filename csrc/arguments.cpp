@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/functorch/BatchedTensorImpl.h>
 #include <c10/core/ScalarType.h>
 
 #include <bit>
@@ -115,7 +116,7 @@ struct Check {
       TORCH_CHECK_TYPE(!has_python_type(*mask, "CausalBias"), op,
                        ": mask is a CausalBias, which an op cannot read. Pass it to "
                        "torch_softmax_ext.",
-                       op);
+                       op, " as torch made it: a cast, a copy or an export drops its lengths");
       TORCH_CHECK_TYPE(is_boolean(mask) || is_supported(mask->scalar_type()), op,
                        ": mask must be boolean or floating-point, not ",
                        name_of(mask->scalar_type()));
@@ -137,6 +138,9 @@ bool widens(ScalarType from, ScalarType to) {
 }
 
 void check_storage(const char* op, const char* name, const Tensor& tensor) {
+  if (const auto* batched = at::functorch::maybeGetBatchedImpl(tensor)) {
+    return check_storage(op, name, batched->value());
+  }
   if (!tensor.has_storage() || tensor.is_nested() || tensor._is_zerotensor() ||
       !(tensor.is_cpu() || tensor.is_cuda()) || at::isTensorSubclassLike(tensor)) {
     return;

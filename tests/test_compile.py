@@ -214,6 +214,20 @@ def test_fx_traces_the_functions_and_modules():
     model = torch.nn.Sequential(ext.Softmax(0), ext.LogSoftmax(scale=0.5))
     input = torch.randn(3, 5)
     assert_identical(torch.fx.symbolic_trace(model)(input), model(input))
+    masked = torch.fx.symbolic_trace(lambda x, mask: ext.softmax(x, mask=mask))
+    assert_identical(masked(input, input > 0), ext.softmax(input, mask=input > 0))
+
+
+@pytest.mark.filterwarnings("ignore:size_average")
+@pytest.mark.parametrize(("size_average", "reduce"), [(False, None), (None, True), (True, False)])
+def test_the_deprecated_reductions_compile_without_a_graph_break(size_average, reduce):
+    def loss(function, x, target):
+        return function(x, target, None, size_average, -100, reduce)
+
+    x, target = torch.randn(3, 9), torch.arange(3)
+    actual = torch.compile(loss, fullgraph=True, backend="eager")(ext.cross_entropy, x, target)
+    expected = loss(torch.nn.functional.cross_entropy, x.double(), target)
+    torch.testing.assert_close(actual, expected.float())
 
 
 def test_a_numpy_scale_compiles_without_a_graph_break():

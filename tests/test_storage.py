@@ -74,3 +74,12 @@ def test_the_override_refuses_it_too(device):
     shrink(input, 0)
     with ext.override(), pytest.raises(RuntimeError, match="storage"):
         input.softmax(-1)
+
+
+@pytest.mark.parametrize("name", ["input", "target"])
+@pytest.mark.parametrize("inner", [lambda f: f, torch.func.grad], ids=["vmap", "vmap of grad"])
+def test_a_freed_batch_is_refused_under_vmap(name, inner):
+    arguments = {"input": torch.randn(4, 5), "target": torch.arange(4)}
+    shrink(arguments[name], 0)
+    with pytest.raises(RuntimeError, match=f"storage of {name} was freed"):
+        torch.vmap(inner(ext.cross_entropy))(*arguments.values())

@@ -8,7 +8,7 @@ from torch import Tensor
 
 def is_causal_bias(mask: object) -> bool:
     """Importing the class would import Dynamo, which takes seconds."""
-    return hasattr(mask, "seq_len_kv")
+    return isinstance(mask, Tensor) and hasattr(mask, "seq_len_kv")
 
 
 def resolve_causal_bias(bias: Any, input: Tensor, is_causal: bool) -> tuple[Tensor | None, bool]:

@@ -32,11 +32,11 @@ def expect_integer(name: str, value: object, description: str = "an int") -> Non
         raise TypeError(f"{name} must be {description}, not bool")
     if not isinstance(value, int):
         expect(name, value, (SymInt, Integral), description)
-    else:
+    if isinstance(value, (int, Integral)):
         _expect_64_bits(name, value)
 
 
-def _expect_64_bits(name: str, value: int) -> None:
+def _expect_64_bits(name: str, value: Any) -> None:
     if not -(2**63) <= value < 2**63:
         raise ValueError(f"{name} is {value}, which does not fit in a signed 64-bit integer")
 

@@ -13,7 +13,7 @@ _ops = torch.ops.softmax_ext
 
 
 def _prepare_dtensor(**tensors: Any) -> Any:
-    """Importing DTensor takes seconds, so its rules wait until the user has one."""
+    """Importing DTensor takes seconds, so its rules are not imported with this file."""
     for each in tensors.values():
         if isinstance(each, Tensor) and each.__class__.__name__ == "DTensor":
             from ._distributed import prepare

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn._reduction import legacy_get_string  # torch's own rule and warning
+from torch.nn._reduction import legacy_get_string
 
 from . import _C
 from ._general import general_cross_entropy, general_softmax
@@ -105,10 +105,18 @@ def cross_entropy(
     tensor([0.6931, 0.6931, 0.0000])
     """
     if size_average is not None or reduce is not None:
-        reduction = legacy_get_string(size_average, reduce)
+        reduction = _legacy_reduction(size_average, reduce)
     arguments = input, target, weight, ignore_index, reduction, label_smoothing, dtype
     if not is_dynamo_compiling():
         result = _C.cross_entropy(*arguments)
         if result is not NotImplemented:
             return result
     return general_cross_entropy(*arguments)
+
+
+def _legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
+    if not is_dynamo_compiling():
+        return legacy_get_string(size_average, reduce)  # which warns, and cannot be traced
+    if reduce is not None and not reduce:
+        return "none"
+    return "mean" if size_average is None or size_average else "sum"

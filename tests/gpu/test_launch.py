@@ -1,5 +1,6 @@
 """The launchers' own work: what they ask Triton for, and what they say when it is missing."""
 
+import weakref
 from unittest import mock
 
 import pytest
@@ -72,6 +73,21 @@ first, again, shifted = sent
 print(first == again, first[4] is shifted[4])
 """
     assert run_compiled(script).split() == ["True", "False"]
+
+
+def test_a_launcher_keeps_its_kernel_loaded_after_triton_forgets_it():
+    class Compiled:
+        run = function = packed_metadata = None
+
+    cache = [Compiled()]
+    compiled, kernel = weakref.ref(cache[0]), {(1,): lambda *_, **__: cache.pop()}
+    with (
+        mock.patch.object(launch, "is_interpreted", return_value=False),
+        mock.patch("triton.runtime.driver"),
+    ):
+        launcher = launch.bind(kernel, torch.device("cpu"), 1, 1, ())
+    launcher()
+    assert not cache and compiled() is not None
 
 
 def test_the_mean_loss_takes_three_launches_forward_and_one_backward():

@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 # The most tensors of the logits' size that a call has at once: the logits or the result that it
 # saved, a gradient coming in, one going out, and a mask or target.
 _MOST_BUFFERS = 4
+# A mask that takes less than one part in this many of the logits' memory does not count.
+_NEGLIGIBLE = 16
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Call:
     copies: bool
     """Whether it makes a temporary as large as the logits, such as a copy in another layout."""
     is_loss: bool = False
+    inverts_mask: bool = False
 
     @property
     def result(self) -> Node:
@@ -76,8 +79,9 @@ class Baseline:
         )
 
     def _adds_a_buffer(self, call: Call) -> bool:
-        """Whether the op needs a tensor of the logits' size that Inductor can do without."""
-        if any(_is_as_large(other, call) and not self._is_kept(other) for other in call.others):
+        """Whether the op needs a large tensor that Inductor can do without."""
+        made = [other for other in call.others if call.inverts_mask or not self._is_kept(other)]
+        if not all(_is_negligible(other, call) for other in made):
             return True
         is_kept, consumers = self._is_kept(call.logits), views.consumers(call.result)
         if not example(call.result).requires_grad:
@@ -110,11 +114,12 @@ class Baseline:
         ):
             return False
         room = _MOST_BUFFERS * logits.numel() * max(example(call.node).itemsize, result.itemsize)
+        is_needed = _is_reduced_later if result.requires_grad else _is_live
         return any(
             statically_known_true(example(node).numel() * example(node).itemsize >= room)
+            and is_needed(node)
             for node in call.node.graph.nodes
             if node > call.result and _is_product(node)
-            if not result.requires_grad or _is_reduced_later(node)
         )
 
     def _is_stored(self, node: Node, call: Call) -> bool:
@@ -144,18 +149,34 @@ def _is_product(node: Node) -> bool:
 
 def _is_reduced_later(node: Node) -> bool:
     """Whether it leads to a product or a scalar, so that the graph itself computes its gradient."""
-    reached = {node}
-    for later in node.graph.nodes:
-        if is_plain(later) and example(later).requires_grad and reached & set(operands(later)):
-            if _is_product(later) or example(later).ndim == 0:
-                return True
-            reached.add(later)
-    return False
+    return any(
+        (_is_product(later) or example(later).ndim == 0) and _is_live(later)
+        for later in _descendants(node)
+        if is_plain(later) and example(later).requires_grad
+    )
 
 
 def _is_16_bit_float(node: Node) -> bool:
     return example(node).is_floating_point() and example(node).itemsize == 2
 
 
-def _is_as_large(node: Node, call: Call) -> bool:
-    return always_equal(example(views.base(node)).numel(), example(call.logits).numel())
+def _is_negligible(node: Node, call: Call) -> bool:
+    """Whether this operand holds a number for each row or each class, or is a small mask."""
+    value, logits = example(views.base(node)), example(call.logits)
+    if call.is_loss:
+        return not always_equal(value.numel(), logits.numel())
+    size = value.numel() * value.itemsize
+    return statically_known_true(size * _NEGLIGIBLE <= logits.numel() * logits.itemsize)
+
+
+def _is_live(node: Node) -> bool:
+    """Whether it leads to the output. Inductor drops a product that does not."""
+    return any(later.op == "output" for later in _descendants(node))
+
+
+def _descendants(node: Node) -> set[Node]:
+    reached = {node}
+    for later in node.graph.nodes:
+        if reached.intersection(operands(later)):
+            reached.add(later)
+    return reached - {node}

@@ -81,7 +81,14 @@ def _describe(fusion: Fusion) -> Call:
         example(views.base(masks[0])).numel(), example(fusion.input).numel()
     )
     copies = inverts_all or transposes.copies(fusion) > 0
-    return Call(fusion.softmax, fusion.absorbed, fusion.input, masks, copies)
+    return Call(
+        fusion.softmax,
+        fusion.absorbed,
+        fusion.input,
+        masks,
+        copies,
+        inverts_mask=fusion.invert_mask,
+    )
 
 
 def _emit(fusion: Fusion) -> Node:

@@ -114,9 +114,10 @@ def bind(
         nonlocal found
         if found is None:
             compiled = search(*arguments, *fixed)
-            found = compiled.run, compiled.function, compiled.packed_metadata
+            # The kernel is kept too, since it unloads its function when it is collected.
+            found = compiled.run, compiled.function, compiled.packed_metadata, compiled
         else:
-            run, function, metadata = found
+            run, function, metadata, _ = found
             stream = stream_of(index)
             run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments, *fixed)
 

@@ -94,7 +94,7 @@ def load_scores(job: Job, tile: Tile, CACHE: tl.constexpr) -> tl.tuple:
 @triton.jit
 def weigh(job: Job, tile: Tile, shares: tl.tensor) -> tl.tensor:
     if job.weight is not None:
-        shares *= widen(tl.load(job.weight + tile.leads + tile.lanes, tile.inside), job.dtype)
+        shares *= widen(tl.load(job.weight + tile.leads + tile.lanes, tile.readable), job.dtype)
     return shares
 
 

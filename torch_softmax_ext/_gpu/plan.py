@@ -15,7 +15,7 @@ class Tuning:
 
     registers: int = 32  # that a thread fills with data
     threads: int = 128  # of a program, unless one row needs more
-    max_threads: int = 1024  # of a program that holds a whole row
+    max_threads: int = 1024  # of a program that holds a whole row; half where those would spill
     chunk_threads: int = 256  # of a program that takes a part of one, or loops along it
     row_threads: int = 8  # that share a short row at least, so that their accesses coalesce
     ragged_above: int = 256  # shorter odd rows are read by element: their loose ends cost too much
@@ -44,6 +44,11 @@ class Work(NamedTuple):
     alike: bool  # whether the data tensors are all dense and start on a vector
     summarizes: bool = True  # if not, its elements are independent
     finishes: bool = True  # if not, it writes only a few numbers for each row
+
+    @property
+    def holds(self) -> bool:
+        """Whether keeping a row in registers would spare reading it again."""
+        return self.summarizes and self.finishes
 
 
 class Team(NamedTuple):
@@ -94,27 +99,19 @@ def choose(shape: Shape, work: Work, chip: Chip, tuning: Tuning) -> Plan:
 
 
 def for_rows(shape: Shape, work: Work, tuning: Tuning) -> Team:
-    widest, holds = VECTOR_BYTES // work.itemsize, work.summarizes and work.finishes
+    widest = VECTOR_BYTES // work.itemsize
     whole = math.gcd(work.vector, shape.length) == widest
     ragged = not whole and work.alike and work.finishes and shape.length > tuning.ragged_above
     vector = widest if whole or ragged else 1
     tiles = max(1, tuning.registers // work.registers // vector)
     vectors = shape.length // vector
-    along = ceil_power(ceil_div(vectors, tiles * (1 if holds else FAR_STEPS)))
+    along = ceil_power(ceil_div(vectors, tiles * (1 if work.holds else FAR_STEPS)))
     # By element, a thread takes a few, which share the cost of finding the row and of reducing it.
     few = ceil_power(ceil_div(vectors, 1 if vector > 1 else 4 if vectors <= 16 else 8))
     along = max(along, min(few, tuning.row_threads), 2 * vector if ragged else 1)
-    if along > (tuning.max_threads if work.summarizes and work.finishes else tuning.chunk_threads):
+    if along > (most_threads(work, tuning) if work.holds else tuning.chunk_threads):
         along = tuning.chunk_threads
-    return Team(
-        vector,
-        ragged,
-        1,
-        along,
-        max(along, tuning.threads),
-        tiles,
-        growing=work.summarizes and work.finishes,
-    )
+    return Team(vector, ragged, 1, along, max(along, tuning.threads), tiles, growing=work.holds)
 
 
 def for_columns(shape: Shape, work: Work, tuning: Tuning) -> Team:
@@ -128,10 +125,18 @@ def for_columns(shape: Shape, work: Work, tuning: Tuning) -> Team:
         for size in (tuning.line_bytes, tuning.sector_bytes)
     )
     along = ceil_power(ceil_div(shape.length, tiles))
-    if not (work.summarizes and work.finishes) or along * sector > tuning.max_threads:
+    side_by_side = vectors * vector * work.itemsize  # bytes; if few, the threads along add theirs
+    along = max(along, min(floor_power(shape.length), 2 * tuning.sector_bytes // side_by_side))
+    most = most_threads(work, tuning) // 2  # each tile has an address of its own
+    if not work.holds or along * sector > most:
         along = min(along, max(1, tuning.chunk_threads // line))
-    across = min(vectors, max(tuning.threads // along, min(line, tuning.max_threads // along)))
+    across = min(vectors, max(tuning.threads // along, min(line, most // along)))
     return Team(vector, False, across, along, max(across * along, tuning.threads), tiles)
+
+
+def most_threads(work: Work, tuning: Tuning) -> int:
+    """Beyond 16 bits, a forward pass keeps both logits and exponentials, and float64 far more."""
+    return tuning.max_threads // (1 if work.itemsize == 2 or work.registers == 2 else 2)
 
 
 def for_long(shape: Shape, work: Work, team: Team, chip: Chip, tuning: Tuning) -> Team:
@@ -142,6 +147,12 @@ def for_long(shape: Shape, work: Work, team: Team, chip: Chip, tuning: Tuning) -
         return team._replace(steps=steps)
     if not work.finishes:
         return team._replace(steps=max(FAR_STEPS, ceil_div(steps, most)))
+    if work.holds and work.registers == 1 and shape.inner == 1 and shape.outer >= chip.processors:
+        # The widest programs leave the fewest rows in flight, which L2 must keep for a second pass.
+        # They have half the registers, which is too few for a backward pass.
+        threads = most_threads(work, tuning)
+        team = team._replace(along=threads, threads=threads, tiles=ceil_div(team.tiles, 2))
+        return team._replace(steps=ceil_div(tiles_for(shape, team), team.tiles))
     groups = shape.outer * ceil_div(shape.inner, team.across * team.vector)
     splits = min(most, ceil_div(chip.processors * tuning.programs, groups))
     return team._replace(steps=ceil_div(steps, splits))
