@@ -7,7 +7,7 @@ ARGS ?=
 OUT ?= results
 
 BIN := $(abspath $(VENV))/bin
-CXX_SOURCES := $(wildcard csrc/*.h csrc/*.cpp csrc/cpu/*)
+CXX_SOURCES := $(shell find csrc -name '*.h' -o -name '*.cpp')
 NATIVE_CHECKS := sanitize neon no-avx avx512-emulated
 
 .PHONY: demo test test-torch-releases lint bench gpu-check clean $(NATIVE_CHECKS)
@@ -52,12 +52,17 @@ $(VENV)/.torch:
 	$(BIN)/python -m pip install --quiet $(TORCH:%='%') numpy
 	touch $@
 
-$(VENV)/.built: $(VENV)/.torch setup.py pyproject.toml $(CXX_SOURCES)
-	@echo "Compiling, which takes a few minutes."
-	$(BIN)/python -m pip install --quiet --editable .
+$(VENV)/.installed: $(VENV)/.torch pyproject.toml
+	@echo "Compiling, which takes a few minutes the first time."
+	$(BIN)/python -m pip install --quiet ninja setuptools --editable .
+	touch $@
+
+# This shares its objects with the install, so ninja compiles only what has changed since.
+$(VENV)/.built: $(VENV)/.installed setup.py $(CXX_SOURCES)
+	$(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
 
 # The package is installed by now, so this adds only what the extra lists.
-$(VENV)/.with-%: pyproject.toml | $(VENV)/.built
+$(VENV)/.with-%: pyproject.toml | $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet 'torch_softmax_ext[$*]'
 	touch $@

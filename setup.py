@@ -3,9 +3,11 @@
 import os
 import platform
 import re
+import shlex
+import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import sysconfig
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -18,7 +20,10 @@ SUPPORTED_TORCH = "torch>=2.11"
 # No product is fused unasked: x * scale - peak must round twice.
 FLAGS = ["-std=c++20", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-fno-plt", "-Wno-psabi"]
 
-# csrc/cpu is compiled once for each of these. The baseline is linked first, so that the linker
+KERNELS = sorted(Path("csrc").glob("cpu/*.cpp"))
+OTHER_SOURCES = sorted({*Path("csrc").rglob("*.cpp")} - {*KERNELS})
+
+# The kernels are compiled once for each of these. The baseline is linked first, so that the linker
 # keeps its copy of any inline function that the builds share.
 CAPABILITIES: dict[str, list[str]] = {"DEFAULT": []}
 if platform.machine() == "x86_64":
@@ -57,44 +62,84 @@ TORCH = find_torch()
 MAY_FETCH_TORCH = TORCH is None and PIP_ISOLATION in setuptools.__file__
 
 
+class Ninja:
+    """Compiles into a folder only what a changed source, header or flag affects."""
+
+    def __init__(self, folder: Path, compiler: list[str]) -> None:
+        self.folder = folder
+        self.lines = [
+            f"builddir = {folder}",
+            "rule compile",
+            f"  command = {self.quote(compiler)} $flags -MD -MF $out.d -c $in -o $out",
+            "  description = $out",
+            "  depfile = $out.d",
+            "  deps = gcc",
+        ]
+
+    @staticmethod
+    def quote(words: list[str]) -> str:
+        return shlex.join(words).replace("$", "$$")
+
+    def add(self, name: str, source: Path, flags: list[str], needs: str = "") -> str:
+        output = str(self.folder / name)
+        self.lines += [
+            f"build {output}: compile {source} | {needs}",
+            f"  flags = {self.quote(flags)}",
+        ]
+        return output
+
+    def run(self) -> None:
+        # The environment that ninja was installed into may not be activated.
+        folders = [sysconfig.get_path("scripts"), *os.get_exec_path()]
+        ninja = shutil.which("ninja", path=os.pathsep.join(folders))
+        if ninja is None:
+            raise SystemExit("torch_softmax_ext is built with ninja: run `pip install ninja`.")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        script = self.folder / "build.ninja"
+        script.write_text("\n".join([*self.lines, ""]))
+        jobs = os.environ.get("MAX_JOBS", str(os.cpu_count() or 1))
+        if subprocess.run([ninja, "-f", script, "-j", jobs]).returncode:
+            raise SystemExit("torch_softmax_ext did not compile: see the errors above.")
+
+
 class BuildExtension(build_ext):
-    """Compiles in parallel, with each instruction set's own flags."""
+    """Compiles with ninja, and with each instruction set's own flags."""
 
     def build_extension(self, ext: Extension) -> None:
         assert TORCH
-        torch = TORCH[1]
-        is_clang = b"clang" in subprocess.check_output([*self.compiler.compiler_cxx, "--version"])
+        release, torch = TORCH
+        compiler = getattr(self.compiler, "compiler_so_cxx", self.compiler.compiler_so)
+        is_gcc = b"clang" not in subprocess.check_output([*compiler, "--version"])
+        # Not `build_temp`, which an editable install throws away.
+        folder = Path("build", f"{sysconfig.get_config_var('SOABI')}-torch-{release}")
         # No OpenMP library is linked, so the calls resolve to the one that torch has loaded.
         # gcc takes its own intrinsics for uninitialised, in thousands of warnings.
-        gcc_flags = [] if is_clang else ["-fopenmp", "-Wno-maybe-uninitialized"]
-        common = [*FLAGS, "-isystem", str(torch / "include"), *gcc_flags]
+        gcc_flags = ["-fopenmp", "-Wno-maybe-uninitialized"] if is_gcc else []
+        includes = ["-iquote", str(folder), "-iquote", "csrc", "-isystem", str(torch / "include")]
+        includes += ["-isystem", sysconfig.get_path("include")]
+        ninja = Ninja(folder, [*compiler, *FLAGS, *gcc_flags, *includes])
+
+        # gcc takes the .gch for the header, since its folder is searched first.
+        header, flags, precompiled = Path("csrc/precompiled.h"), ["-O2"], ""
+        if is_gcc:
+            precompiled = ninja.add(f"{header.name}.gch", header, [*flags, "-x", "c++-header"])
+            flags += ["-include", header.name]
+        objects = [ninja.add(f"{source}.o", source, flags, precompiled) for source in OTHER_SOURCES]
 
         # gcc interleaves independent exponentials only when asked to.
-        schedule = [] if is_clang else ["-fschedule-insns", "-fsched-pressure"]
+        schedule = ["-fschedule-insns", "-fsched-pressure"] if is_gcc else []
+        for name, instructions in CAPABILITIES.items():
+            macros = [f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}"]
+            flags = ["-O3", *schedule, *macros, *instructions]
+            objects += [ninja.add(f"{name}/{source}.o", source, flags) for source in KERNELS]
+        ninja.run()
 
-        jobs = [(source, "ops", ["-O2"]) for source in sorted(Path("csrc").glob("*.cpp"))]
-        for name, flags in CAPABILITIES.items():
-            kernel_flags = [
-                "-O3",
-                *schedule,
-                f"-DCPU_CAPABILITY={name}",
-                f"-DCPU_CAPABILITY_{name}",
-                *flags,
-            ]
-            jobs += [
-                (source, name, kernel_flags) for source in sorted(Path("csrc/cpu").glob("*.cpp"))
-            ]
-
-        def build(job: tuple[Path, str, list[str]]) -> str:
-            source, folder, flags = job
-            output = os.path.join(self.build_temp, folder)
-            return self.compiler.compile([str(source)], output, extra_postargs=common + flags)[0]
-
-        with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", os.cpu_count() or 1))) as pool:
-            objects = list(pool.map(build, jobs))
+        # A library that is newer than these objects may still be that of another torch.
+        library = self.get_ext_fullpath(ext.name)
+        Path(library).unlink(missing_ok=True)
         self.compiler.link_shared_object(
             objects,
-            self.get_ext_fullpath(ext.name),
+            library,
             libraries=["c10", "torch_cpu", "torch_python"],
             library_dirs=[str(torch / "lib")],
             target_lang="c++",
@@ -105,7 +150,7 @@ class BuildExtension(build_ext):
             raise SystemExit(
                 "torch_softmax_ext is compiled against your torch, but this build sees none. "
                 "Installers such as uv build in a separate environment, which hides it. Install "
-                f"{SUPPORTED_TORCH} and setuptools, and then pass --no-build-isolation."
+                f"{SUPPORTED_TORCH}, setuptools and ninja, and then pass --no-build-isolation."
             )
         super().run()
         # Read before the library is loaded, since loading it into another torch may crash.

@@ -9,8 +9,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "backend.h"
 #include "cpu/tuning.h"
+#include "ops/backend.h"
 
 namespace softmax_ext {
 namespace {
@@ -106,6 +106,15 @@ cpu::Loss describe(const Lines& lines, const LossTensors& tensors, const Labels&
   return call;
 }
 
+cpu::Masking masking_of(const Lines& lines, const Load& load) {
+  const auto& [scale, mask, is_causal, safe, row_scale] = load;
+  cpu::Masking masking{.scale = scale ? scale->toDouble() : 1, .safe = safe};
+  if (mask) masking.mask = lines.operand(*mask);
+  if (is_causal) masking.query = lines.query_index();
+  // MERGE: if (row_scale) masking.scales = lines.constant_operand(*row_scale);
+  return masking;
+}
+
 class CpuBackend final : public Backend {
   Tensor allocate(const Tensor& like, ScalarType dtype, bool preserve) const override {
     return preserve && !like.is_contiguous() ? advised(at::empty_like(like, dtype))
@@ -133,8 +142,17 @@ class CpuBackend final : public Backend {
 
   void softmax(const Lines& lines, const Tensor& output, const Tensor& input,
                const Options& options) const override {
-    cpu::Softmax call{
-        {}, lines.operand(output), lines.operand(input), masking_of(lines, options), options.log};
+    if (Options rest = options; auto scale = std::exchange(rest.load.row_scale, {})) {  // MERGE
+      const Tensor scaled = at::empty_like(output, scale->scalar_type()).copy_(input).mul_(*scale);
+      const Tensor wide = at::empty_like(scaled);
+      softmax(lines, wide, scaled, rest);
+      return void(output.copy_(wide));
+    }
+    cpu::Softmax call{{},
+                      lines.operand(output),
+                      lines.operand(input),
+                      masking_of(lines, options.load),
+                      options.log};
     call.shape = lines.arrange(
         {&call.output, &call.input, pointer_to(call.masking.mask), pointer_to(call.masking.query)});
     run(call);
@@ -142,11 +160,16 @@ class CpuBackend final : public Backend {
 
   void softmax_backward(const Lines& lines, const Tensor& result, const Tensor& grad,
                         const Tensor& output, const Options& options) const override {
+    if (Options rest = options; auto scale = std::exchange(rest.load.row_scale, {})) {  // MERGE
+      const Tensor wide = at::empty_like(result, scale->scalar_type());
+      softmax_backward(lines, wide, grad, output, rest);
+      return void(result.copy_(wide.mul_(*scale)));
+    }
     cpu::SoftmaxBackward call{{},
                               lines.operand(result),
                               lines.operand(grad),
                               lines.operand(output),
-                              masking_of(lines, options),
+                              masking_of(lines, options.load),
                               options.log};
     call.shape = lines.arrange({&call.result, &call.grad, &call.output,
                                 pointer_to(call.masking.mask), pointer_to(call.masking.query)});

@@ -34,6 +34,15 @@ each_traversal = pytest.mark.parametrize(
 )
 
 
+def is_fused(scale, input, dim):
+    """Whether a scale is a number, or a constant tensor with one value a row."""
+    if not torch.is_tensor(scale):
+        return True
+    sizes = (1,) * (max(input.ndim, 1) - scale.ndim) + scale.shape
+    dims = [dim] if isinstance(dim, int) else dim
+    return not scale.requires_grad and all(sizes[each] == 1 for each in dims)
+
+
 def verify_softmax(function, input, dim=-1, dtype=None, *, grad=None, **options):
     """Checks `ext.softmax` or `ext.log_softmax`, forward and backward, and returns both results."""
     log = function is ext.log_softmax
@@ -45,7 +54,7 @@ def verify_softmax(function, input, dim=-1, dtype=None, *, grad=None, **options)
     grad = torch.randn_like(output) if grad is None else grad
     (gradient,) = torch.autograd.grad(output, input, grad)
     saved = output
-    if torch.is_tensor(options.get("scale")):  # which keeps the output from before it is rounded
+    if not is_fused(options.get("scale"), input, dim):  # the output is then saved unrounded
         saved = function(
             input.to(output.dtype), dim, reference.compute_dtype(output.dtype), **options
         )

@@ -17,6 +17,7 @@ SHAPE = (2, 3, 4)
 _random = partial(torch.rand, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 KEEP = torch.tensor([True, False, True, True])
 BIAS, WEIGHT, PROBABILITIES = _random(3, 4), _random(3), _random(SHAPE)
+HEADS = _random(2, 1, 1) + 0.5
 TARGET = torch.tensor([[0, 2, -100, 1], [1, 1, 0, 2]])
 
 
@@ -43,6 +44,8 @@ PAIRS = {
     "log_softmax, columns": softmax_pair(True, 1),
     "softmax, masked": softmax_pair(False, -1, scale=-0.7, mask=KEEP, is_causal=True),
     "log_softmax, masked": softmax_pair(True, -1, scale=0.7, mask=BIAS, is_causal=True),
+    "softmax, a scale a head": softmax_pair(False, -1, scale=HEADS, mask=KEEP),
+    "log_softmax, a scale a column": softmax_pair(True, 0, scale=BIAS),
     "loss": loss_pair(TARGET),
     "loss, unreduced": loss_pair(TARGET, weight=WEIGHT, label_smoothing=0.2, reduction="none"),
     "loss, probabilities": loss_pair(PROBABILITIES, weight=WEIGHT, label_smoothing=0.2),

@@ -45,6 +45,11 @@ OPCHECK_SAMPLES = {
         (permuted_leaf(), [1]),
         {"mask": torch.randn(4) > 0, "is_causal": True},
     ),
+    "row scale": lambda: (
+        ops._softmax_forward,
+        (permuted_leaf(), [1], torch.float32, True, torch.preserve_format),
+        {"row_scale": torch.randn(2, 1, 4)},
+    ),
     "backward": lambda: (
         ops._softmax_backward,
         (torch.randn(2, 3, 4), permuted_leaf().detach(), [1], torch.bfloat16, False),

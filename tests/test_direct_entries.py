@@ -1,12 +1,13 @@
-"""Calls through `torch.ops` mean the same whether or not they take the direct entries."""
+"""The functions' direct entries mean the same as calls through `torch.ops`."""
 
-import warnings
+from types import BuiltinFunctionType
 
 import pytest
 import torch
 
 import torch_softmax_ext as ext
 from tests.support import assert_identical
+from torch_softmax_ext import _C
 
 ops = torch.ops.softmax_ext
 
@@ -18,53 +19,25 @@ def test_only_the_packet_chooses_the_overload_for_a_tensor_scale():
         ops.softmax.default(input, -1, scale=scale)
 
 
-def test_an_optional_argument_with_no_default_is_still_required():
-    options = {"ignore_index": -100, "reduction": 1, "label_smoothing": 0.0, "dtype": torch.float32}
-    with pytest.raises(RuntimeError, match="weight"):
-        ops._cross_entropy_forward.default(torch.randn(2, 5), torch.tensor([0, 1]), **options)
+def test_the_import_leaves_torch_s_parser_in_place():
+    assert isinstance(ops.softmax._op, BuiltinFunctionType)
+    assert isinstance(ops.softmax.default._op, BuiltinFunctionType)
 
 
-@pytest.mark.parametrize(
-    ("args", "kwargs", "message"),
-    [
-        ((0,), {"dim": 1}, None),
-        ((), {"axis": 1}, "axis"),
-        ((0, *[None] * 3, False, *[None] * 3), {}, "argument"),
-    ],
-    ids=["repeated", "unknown", "one too many"],
-)
-def test_arguments_that_do_not_fit_are_refused(args, kwargs, message):
-    with pytest.raises(RuntimeError, match=message):
-        ops.softmax(torch.randn(2, 5), *args, **kwargs)
+@pytest.mark.parametrize("scale", [None, 2, 0.3, torch.tensor([[0.5], [2.0]])], ids=str)
+@pytest.mark.parametrize("dim", [-1, (0, 1), [1]], ids=str)
+def test_the_softmax_entries_agree_with_the_parser(function, scale, dim):
+    input, mask, name = torch.randn(2, 5), torch.arange(5) > 0, function.__name__
+    arguments = input, dim, torch.float64, scale, mask, True, None, torch.preserve_format
+    assert_identical(getattr(_C, name)(*arguments), getattr(ops, name)(*arguments))
 
 
-def test_keywords_come_in_any_order_and_from_any_string():
-    input, made = torch.randn(2, 5), "".join(["sca", "le"])
-    expected = ext.softmax(input, 0, scale=2)
-    assert_identical(ops.softmax(scale=2, input=input, dim=0), expected)
-    assert_identical(ops.softmax(input, 0, **{made: 2}), expected)
+def test_the_loss_entry_agrees_with_the_parser():
+    tensors = torch.randn(3, 5), torch.tensor([0, 1, 4]), torch.rand(5)
+    options = {"ignore_index": 1, "reduction": "none", "label_smoothing": 0.1, "dtype": None}
+    expected = ops.cross_entropy(*tensors, **options)
+    assert_identical(_C.cross_entropy(*tensors, *options.values()), expected)
 
 
-def test_the_private_ops_agree_with_the_parser():
-    input, target = torch.randn(3, 5), torch.tensor([0, -100, 4])
-    forward = input, target, None, -100, 1, 0.1, torch.float32
-    _, stats, divisor = ops._cross_entropy_forward(*forward)
-    backward = torch.tensor(2.0), input, target, None, stats, divisor, -100, 1, 0.1
-    for op, arguments in [
-        (ops._cross_entropy_forward, forward),
-        (ops._cross_entropy_backward, backward),
-        (ops._softmax_backward, (input, input.softmax(1), [1], torch.float32, False, 0.5)),
-    ]:
-        assert_identical(op.default(*arguments), op.default._op.__wrapped__(*arguments))
-
-
-def test_a_frame_that_the_compiler_skips_calls_an_op_without_a_warning():
-    @torch.compiler.disable(recursive=False)
-    def skipped(input):
-        return ops.softmax.default(input, [1])
-
-    input = torch.randn(2, 5)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*Dynamo does not know")
-        output = torch.compile(lambda x: skipped(x + 1), backend="eager")(input)
-    assert_identical(output, ext.softmax(input + 1, 1))
+def test_an_entry_declines_a_call_that_lacks_an_argument():
+    assert _C.softmax(torch.randn(2, 5), -1) is NotImplemented

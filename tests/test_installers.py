@@ -1,7 +1,8 @@
 """No installer replaces the user's torch.
 
 The installers and setup.py are real. The compiler writes empty files, and the index is a folder
-whose torches are empty too, so that a case takes seconds and needs no network.
+whose torches are empty too, so that a case takes seconds and needs no network. So is its ninja,
+since the real one is on the path.
 """
 
 import os
@@ -23,11 +24,16 @@ pytestmark = pytest.mark.skipif(sys.version_info < (3, 14), reason="pip refuses 
 
 OLDER, NEWEST = "2.11.0", "2.99.0"
 
+# It logs what it compiles, and says that each source includes the header of its name, if any.
 COMPILER = """#!/bin/sh
 while [ $# -gt 0 ]; do
-  if [ "$1" = -o ]; then : > "$2"; fi
+  case "$1" in -o) : > "$2";; -MF) rule="$2";; -c) source="$2";; esac
   shift
 done
+if [ "$rule" ]; then
+  echo "$source" >> compiled.log
+  echo "object: $source $(ls "${source%.*}.h" 2> /dev/null)" > "$rule"
+fi
 """
 
 
@@ -48,6 +54,7 @@ def index(tmp_path_factory):
     folder, setuptools = tmp_path_factory.mktemp("index"), distribution("setuptools")
     files = {str(x): x.read_binary() for x in setuptools.files if x.suffix != ".pyc"}
     write_wheel(folder, "setuptools", setuptools.version, files)
+    write_wheel(folder, "ninja", "1.0", {})
     for release in OLDER, NEWEST:
         write_wheel(folder, "torch", release, {})
     return folder
@@ -62,7 +69,8 @@ class Environment:
         shutil.copytree(ROOT / "csrc", self.source / "csrc")
         for name in "setup.py", "pyproject.toml", "README.md":
             shutil.copy(ROOT / name, self.source)
-        python = "--python", prefix / "bin/python"
+        self.python = prefix / "bin/python"
+        python = "--python", self.python
         options = "--no-index", "--no-cache-dir", "--find-links", index
         self.pip = sys.executable, "-m", "pip", *python, "install", "--no-compile", *options
         self.uv = "uv", "pip", "install", *python, *options
@@ -88,6 +96,7 @@ def user(tmp_path, index, monkeypatch):
     compiler.chmod(0o755)
     for name in "CC", "CXX", "LDSHARED", "LDCXXSHARED":
         monkeypatch.setenv(name, str(compiler))
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
     monkeypatch.delenv("PIP_FIND_LINKS", raising=False)
     return Environment(tmp_path, index)
@@ -104,6 +113,23 @@ def test_pip_builds_for_the_installed_torch_or_else_the_newest(user, index, flag
         user.add(index, f"torch-{installed}-*")
     succeed(*user.pip, *flags, ".", cwd=user.source)
     user.assert_built_for(installed or NEWEST)
+
+
+def test_a_rebuild_compiles_only_what_changed(user, index):
+    user.add(index, f"torch-{OLDER}-*")
+    user.add(index, "setuptools-*")
+    log = user.source / "compiled.log"
+
+    def rebuild():
+        log.write_text("")
+        succeed(user.python, "setup.py", "build_ext", "--inplace", cwd=user.source)
+        return log.read_text().split()
+
+    succeed(*user.pip, "--editable", ".", cwd=user.source)
+    assert "csrc/ops/formulas.cpp" in log.read_text()
+    assert rebuild() == []
+    (user.source / "csrc/ops/formulas.h").touch()
+    assert rebuild() == ["csrc/ops/formulas.cpp"]
 
 
 def test_a_build_that_sees_no_torch_and_is_not_isolated_by_pip_fetches_none(user, index):

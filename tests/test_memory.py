@@ -56,6 +56,12 @@ def test_a_mask_is_never_expanded_or_converted(device, kind, shape):
     assert_allocates_only_its_results(call, torch.randn(SHAPE, dtype=torch.bfloat16, device=device))
 
 
+@pytest.mark.parametrize("shape", [(), (8, 1, 1), (2, 8, 384, 1)], ids=str)
+def test_a_scale_with_one_value_a_row_costs_no_copy(function, device, shape):
+    call = partial(function, scale=torch.rand(shape, dtype=torch.bfloat16, device=device))
+    assert_allocates_only_its_results(call, torch.randn(SHAPE, dtype=torch.bfloat16, device=device))
+
+
 @pytest.mark.parametrize("shape", [(64, 32_000), (200_000, 8), (2, 21, 128, 256)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_loss_needs_little_more_than_its_gradient(device, shape, dtype):

@@ -5,7 +5,7 @@ from importlib import import_module as _import_module
 from . import _library  # noqa: F401  (this loads the ops)
 
 # isort: split
-from . import _compile_cache, _imports, _shortcut, _vmap  # noqa: F401  (these complete them)
+from . import _compile_cache, _imports, _vmap  # noqa: F401  (these complete them)
 from ._override import override
 from .functional import cross_entropy, log_softmax, softmax
 from .modules import CrossEntropyLoss, LogSoftmax, Softmax

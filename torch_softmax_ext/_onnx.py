@@ -18,6 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _C
+
 
 def softmax(
     input: Tensor,
@@ -29,7 +31,7 @@ def softmax(
     safe: bool | None,
     log: bool,
 ) -> Tensor:
-    safe = mask is not None or is_causal if safe is None else safe
+    safe = _C.resolve_safe(safe, mask is not None, is_causal)
     overloads = torch.ops.softmax_ext.log_softmax if log else torch.ops.softmax_ext.softmax
     op = overloads.tensor_scale if isinstance(scale, Tensor) else overloads.default
     dtype = op(input, dims, dtype, scale, mask, is_causal).dtype

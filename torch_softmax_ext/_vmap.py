@@ -26,14 +26,15 @@ def _batched_call(
     rank = call[data[0]].dim() - 1
     if call.get("is_causal") and rank < 2:
         raise ValueError(f"is_causal needs an input of at least two dims, not {rank}")
-    if call.get("mask") is not None:
-        mask = _batch_first(call["mask"], batch_dims["mask"], 1)
-        call["mask"] = mask[(slice(None), *[None] * (rank + 1 - mask.dim()))]
+    broadcast = [name for name in names if name not in data and torch.is_tensor(call.get(name))]
+    for name in broadcast:
+        tensor = _batch_first(call[name], batch_dims[name], 1)
+        call[name] = tensor[(slice(None), *[None] * (rank + 1 - tensor.dim()))]
     call["dim"] = [dim + 1 for dim in canonicalize_dims(rank, call.get("dim", [-1]))]
     if rank > 0:
         return op(**call), 0
     # Each scalar is a row of its own.
-    call |= {name: call[name][:, None] for name in (*data, "mask") if call.get(name) is not None}
+    call |= {name: call[name][:, None] for name in (*data, *broadcast)}
     return op(**call).squeeze(1), 0
 
 
@@ -46,5 +47,5 @@ def _batched_labelled_softmax(
 
 
 torch.library.register_vmap(_ops._labelled_softmax.default, _batched_labelled_softmax)
-for _op in (_ops.softmax.default, _ops.log_softmax.default, _ops._softmax_backward.default):
-    torch.library.register_vmap(_op, partial(_batched_call, _op))
+for _op in (_ops.softmax, _ops.log_softmax, _ops._softmax_forward, _ops._softmax_backward):
+    torch.library.register_vmap(_op.default, partial(_batched_call, _op.default))

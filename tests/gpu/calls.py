@@ -21,6 +21,7 @@ class Call(NamedTuple):
     weight: bool = False
     offset: int = 0  # of the input in its storage
     gap: int = 0  # unused elements after each of its rows
+    row_scale: bool = False  # one for each head, or else for each row
 
     def __str__(self):
         options = [
@@ -39,19 +40,27 @@ class Call(NamedTuple):
         return (self._loss if self.op == "cross_entropy" else self._softmax)(input)
 
     def _softmax(self, input):
-        outer, length, _ = self.shape
+        outer, length, inner = self.shape
         dtype, dim, mask = getattr(torch, self.output or self.dtype), 1, None
         if self.mask or self.causal:  # over (batch, heads, queries, keys), shared by the heads
             input, dim = input.view(2, 2, outer // 4, length), 3
         if self.mask:
             mask = torch.empty(2, 1, outer // 4, length, dtype=getattr(torch, self.mask))
-        options = {"scale": 0.5, "mask": mask, "is_causal": self.causal}
+        scales = None
+        if self.row_scale:
+            scales = torch.empty((2, 1, 1) if dim == 3 else (outer, 1, inner))
+        options = {
+            "scale": 0.5 if scales is None else scales,
+            "mask": mask,
+            "is_causal": self.causal,
+        }
         if not self.backward:
             return lambda: getattr(ext, self.op)(input, dim, dtype, **options)
         grad, output = (torch.empty(input.shape, dtype=dtype) for _ in range(2))
         safe = bool(self.mask or self.causal)
+        load = 0.5 if scales is None else None, mask, self.causal, safe, scales
         return lambda: torch.ops.softmax_ext._softmax_backward(
-            grad, output, [dim], input.dtype, self.op == "log_softmax", *options.values(), safe
+            grad, output, [dim], input.dtype, self.op == "log_softmax", *load
         )
 
     def _loss(self, input):

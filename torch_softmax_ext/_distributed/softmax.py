@@ -9,6 +9,7 @@ from torch._prims_common import canonicalize_dims
 from torch.distributed.tensor import DTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .. import _C
 from .layout import Layout
 from .statistics import NONE, merge, never_empty
 
@@ -28,7 +29,7 @@ def forward(
     memory_format: torch.memory_format | None = None,
 ) -> DTensor:
     layout, dims = Layout.of(input, mask), sorted(canonicalize_dims(input.dim(), dim))
-    safe = (mask is not None or is_causal) if safe is None else safe
+    safe = _C.resolve_safe(safe, mask is not None, is_causal)
     x, dtype = layout.local(input), whole.dtype
     mask = _local_mask(layout, mask, x)
     if is_causal and (triangle := _shifted_triangle(layout, input, x)) is not None:

@@ -29,18 +29,20 @@ def softmax(
     sizes: tuple[int, ...],
     forms: tuple[Any, ...],
     queries: tuple[int, ...] | None,
-    log: bool,
-    safe: bool,
+    *flags: bool,
 ) -> Launcher:
-    """Takes (result, source, grad, mask, scale): the forward pass, or with `grad` the backward."""
+    """Takes (result, source, grad), and then the load's tensors and numbers.
+
+    It is the forward pass, or with `grad` the backward.
+    """
     geometry = Geometry(shape, sizes)
-    result, source, grad, mask = (form and Form(*form) for form in forms)
+    result, source, grad, *others = (form and Form(*form) for form in forms)
     dtype = torch.float64 if torch.float64 in (result.dtype, source.dtype) else torch.float32
     held = 1 if grad is None else 2
     work = geometry.work([form for form in (result, source, grad) if form], held, dtype)
     plan = plan_for(geometry.shape, work, device)
-    layouts = map(geometry.layout, (source, grad, mask))
-    settings = geometry.divisors, *layouts, queries and with_known_zeros(queries[:-1]), log, safe
+    layouts = map(geometry.layout, (source, grad, *others))
+    settings = geometry.divisors, *layouts, queries and with_known_zeros(queries[:-1]), *flags
     return bind_traversal(softmax_kernel, device, dtype, geometry.shape, work, plan, settings)
 
 

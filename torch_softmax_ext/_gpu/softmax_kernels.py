@@ -16,7 +16,7 @@ class Job(NamedTuple):
     result: Operand
     source: Operand  # forward: the input. Backward: the forward's output
     grad: Operand | None  # backward only
-    scale: tl.tensor
+    scale: tl.tensor  # one number, or one for each row
     masking: Masking
     log: tl.constexpr
     safe: tl.constexpr
@@ -89,6 +89,7 @@ def softmax_kernel(
     source: tl.tensor,
     grad: tl.tensor,
     mask: tl.tensor,
+    row_scale: tl.tensor,
     scale: tl.float64,
     partials: tl.tensor,
     outer: tl.tensor,
@@ -102,6 +103,7 @@ def softmax_kernel(
     source_layout: Layout,
     grad_layout: Layout,
     mask_layout: Layout,
+    row_scale_layout: Layout,
     query_strides: tl.tuple,
     LOG: tl.constexpr,
     SAFE: tl.constexpr,
@@ -115,13 +117,18 @@ def softmax_kernel(
     query = None
     if query_strides is not None:
         query = project(rows.outer, sizes, query_strides).to(rows.outer.dtype)
+    if row_scale is None:
+        factor = tl.full((), scale, DTYPE)
+    else:
+        starts = locate(row_scale, row_scale_layout, sizes, rows).start
+        factor = tl.load(row_scale + starts, rows.wanted).to(DTYPE)
     # The job is built in the call: in an assignment, Triton would turn its constants into tensors.
     traverse(
         Job(
             locate(result, None, sizes, rows),
             locate(source, source_layout, sizes, rows),
             None if FORWARD else locate(grad, grad_layout, sizes, rows),
-            tl.full((), scale, DTYPE),
+            factor,
             Masking(None if mask is None else locate(mask, mask_layout, sizes, rows), query),
             LOG,
             SAFE,

@@ -1,6 +1,6 @@
 // The module torch_softmax_ext._C. Its entries skip the argument parsing of torch.ops, which costs
-// more than a tiny softmax, and still go through the dispatcher. They take plain eager arguments
-// only, and answer NotImplemented to anything else.
+// more than a tiny softmax, and still go through the dispatcher. They take eager arguments of
+// the exact types only, and answer NotImplemented to anything else.
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
@@ -10,8 +10,8 @@
 
 #include <span>
 
-#include "backend.h"
-#include "override.h"
+#include "bindings/override.h"
+#include "ops/backend.h"
 
 namespace softmax_ext {
 namespace {
@@ -19,13 +19,7 @@ namespace {
 // About a microsecond's work.
 constexpr int64_t kTinyElements = 2048;
 
-// Of a tuple, a list or null.
-std::span<PyObject*> items(PyObject* sequence) {
-  if (!sequence) return {};
-  return {PySequence_Fast_ITEMS(sequence), size_t(PySequence_Fast_GET_SIZE(sequence))};
-}
-
-// Each parse() says whether the object is a plain value of the type.
+// Each parse() says whether the object is exactly of the type, and no subclass or stand-in.
 bool parse(PyObject* object, Tensor& value) {
   if (!THPVariable_CheckExact(object)) return false;
   value = THPVariable_Unpack(object);
@@ -36,11 +30,6 @@ bool parse(PyObject* object, int64_t& value) {
   int overflow = 1;
   if (PyLong_CheckExact(object)) value = PyLong_AsLongLongAndOverflow(object, &overflow);
   return !overflow;
-}
-
-bool parse(PyObject* object, SymInt& value) {
-  int64_t integer;
-  return parse(object, integer) && (value = integer, true);
 }
 
 bool parse(PyObject* object, double& value) {
@@ -83,7 +72,8 @@ bool parse(PyObject* object, at::DimVector& dims) {
   if (!PyTuple_CheckExact(object) && !PyList_CheckExact(object)) {
     return parse(object, dims.emplace_back(0));
   }
-  return std::ranges::all_of(items(object),
+  const std::span items(PySequence_Fast_ITEMS(object), PySequence_Fast_GET_SIZE(object));
+  return std::ranges::all_of(items,
                              [&](PyObject* dim) { return parse(dim, dims.emplace_back(0)); });
 }
 
@@ -101,88 +91,52 @@ bool is_tiny(const T& argument) {
   return true;
 }
 
-PyObject* wrap(Tensor tensor) { return THPVariable_Wrap(std::move(tensor)); }
-
-PyObject* wrap(const LossResults& results) { return pybind11::cast(results).release().ptr(); }
-
 // What holds an argument that an op takes as a T.
 template <class T>
 using Holder = std::conditional_t<std::is_same_v<T, IntArrayRef>, at::DimVector, std::decay_t<T>>;
 
 template <class Result, class... Arguments>
-std::tuple<Holder<Arguments>...> holders_for(const c10::TypedOperatorHandle<Result(Arguments...)>&);
+std::tuple<Holder<Arguments>...> holders_for(const Op<Result(Arguments...)>&);
 
-// A Python function that calls Op() with all its arguments by position.
-template <auto Op>
+// A Python function that calls the op with all its arguments by position.
+template <const auto& Op>
 PyObject* enter(PyObject*, PyObject* const* objects, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  decltype(holders_for(Op())) arguments;
-  const bool is_plain =
+  decltype(holders_for(Op)) arguments;
+  const bool is_parsed =
       count == std::tuple_size_v<decltype(arguments)> && !at::impl::torch_function_mode_enabled() &&
       !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer) &&
       std::apply([&](auto&... values) { return (parse(*objects++, values) && ...); }, arguments);
-  if (!is_plain) Py_RETURN_NOTIMPLEMENTED;
-  return wrap(std::apply([](const auto&... values) {
+  if (!is_parsed) Py_RETURN_NOTIMPLEMENTED;
+  return THPVariable_Wrap(std::apply([](const auto&... values) {
     // Handing over the GIL costs more than a tiny call holds it.
     optional<pybind11::gil_scoped_release> release;
     if (!(is_tiny(values) && ...)) release.emplace();
-    return Op().call(values...);
+    return Op(values...);
   }, arguments));
   END_HANDLE_TH_ERRORS
 }
 
 // The same for whichever overload takes the scale.
-template <bool Log>
+template <const auto& WithNumber, const auto& WithTensor>
 PyObject* enter_softmax(PyObject* self, PyObject* const* objects, Py_ssize_t count) {
   constexpr int kScale = 3;
   const bool is_tensor = count > kScale && THPVariable_CheckExact(objects[kScale]);
-  return is_tensor ? enter<ops::softmax<Log, Tensor>>(self, objects, count)
-                   : enter<ops::softmax<Log>>(self, objects, count);
+  return is_tensor ? enter<WithTensor>(self, objects, count)
+                   : enter<WithNumber>(self, objects, count);
 }
 
-// call_op(entry, general, names, defaults, how many may be positional, *args, **kwargs) completes
-// the arguments for the entry. What that declines goes to `general` as it came.
-PyObject* call_op(PyObject*, PyObject* const* objects, Py_ssize_t count, PyObject* keywords) {
-  enum { kEntry, kGeneral, kNames, kDefaults, kPositional, kBound };
-  if (count < kBound) return PyErr_Format(PyExc_TypeError, "call_op takes at least 5 arguments");
-  const std::span given(objects + kBound, objects + count);
-  const auto names = items(objects[kNames]);
-  bool fits = std::ssize(given) <= PyLong_AsSsize_t(objects[kPositional]);
-  const auto defaults = items(objects[kDefaults]);
-  c10::SmallVector<PyObject*, 12> all(defaults.begin(), defaults.end());
-  if (fits) std::ranges::copy(given, all.begin());
-  for (PyObject* const* value = objects + count; PyObject* name : items(keywords)) {
-    const size_t index = std::ranges::find(names, name) - names.begin();
-    fits &= index >= given.size() && index < names.size();
-    if (fits) all[index] = *value++;
-  }
-  if (fits) {
-    PyObject* result = PyObject_Vectorcall(objects[kEntry], all.data(), all.size(), nullptr);
-    if (result != Py_NotImplemented) return result;
-    Py_DECREF(result);
-  }
-  return PyObject_Vectorcall(objects[kGeneral], given.data(), given.size(), keywords);
+PyMethodDef entry(const char* name, auto* function) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
+          METH_FASTCALL};
 }
 
-PyMethodDef entry(const char* name, auto* function, int flags = METH_FASTCALL) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), flags,
-          nullptr};
-}
-
-PyMethodDef entries[] = {entry("softmax", &enter_softmax<false>),
-                         entry("softmax.default", &enter<ops::softmax<false>>),
-                         entry("softmax.tensor_scale", &enter<ops::softmax<false, Tensor>>),
-                         entry("log_softmax", &enter_softmax<true>),
-                         entry("log_softmax.default", &enter<ops::softmax<true>>),
-                         entry("log_softmax.tensor_scale", &enter<ops::softmax<true, Tensor>>),
-                         entry("cross_entropy", &enter<ops::cross_entropy>),
-                         entry("softmax_output", &enter<ops::softmax_output>),
-                         entry("_softmax_backward", &enter<ops::softmax_backward>),
-                         entry("_cross_entropy_forward", &enter<ops::loss_forward>),
-                         entry("_cross_entropy_backward", &enter<ops::loss_backward>),
-                         entry("_labelled_softmax", &enter<ops::labelled_softmax>),
-                         entry("call_op", call_op, METH_FASTCALL | METH_KEYWORDS),
-                         {}};
+PyMethodDef entries[] = {
+    entry("softmax", &enter_softmax<ops::softmax, ops::softmax_tensor_scale>),
+    entry("log_softmax", &enter_softmax<ops::log_softmax, ops::log_softmax_tensor_scale>),
+    entry("cross_entropy", &enter<ops::cross_entropy>),
+    entry("softmax_output", &enter<ops::softmax_output>),
+    {}};
 
 }  // namespace
 
@@ -191,6 +145,7 @@ PYBIND11_MODULE(_C, module, pybind11::mod_gil_not_used()) {
   module.def("cpu_capability", cpu_capability);
   module.def("interpreting", [] { return interpreting.load(); });
   module.def("set_interpret", [](bool enabled) { return interpreting.exchange(enabled); });
+  module.def("resolve_safe", resolve_safe);
   module.def("set_override", set_override);
 }
 

@@ -6,7 +6,7 @@
 #include <array>
 #include <cstdlib>
 
-#include "backend.h"
+#include "ops/backend.h"
 
 namespace softmax_ext {
 namespace {
@@ -83,15 +83,29 @@ class Launch {
   py::gil_scoped_acquire gil_;
 };
 
+// Kernels cross `inner` with one stride. A scale that needs more is written out for every row.
+Argument row_scales(const Lines& lines, const Tensor& result, DimSet dims, Tensor& scale) {
+  if (!scale.defined()) return {scale};
+  if (lines.inner > 1 && lines.run_in(scale.expand_as(result)) < lines.inner) {
+    Tensor rows = result;
+    for (const int64_t dim : members(dims)) rows = rows.narrow(dim, 0, 1);
+    scale = at::empty_like(rows, scale.scalar_type()).copy_(scale);
+  }
+  return {scale, lines.constant_operand(scale)};
+}
+
 void launch_softmax(const Lines& lines, const Tensor& result, const Tensor& source,
                     const Tensor& grad, const Options& options) {
-  cpu::Masking masking = masking_of(lines, options);
+  const auto& [scale, mask, is_causal, safe, row_scale] = options.load;
+  Tensor scales = or_undefined(row_scale);
+  auto query = is_causal ? optional(lines.query_index()) : std::nullopt;
   const Launch launch(lines,
                       std::array{walked(lines, result), walked(lines, source), walked(lines, grad),
-                                 Argument{or_undefined(options.mask), masking.mask}},
-                      pointer_to(masking.query));
-  launch("softmax", std::tuple(strides_of(masking.query), options.log, masking.safe),
-         masking.scale);
+                                 walked(lines, or_undefined(mask)),
+                                 row_scales(lines, result, options.dims, scales)},
+                      pointer_to(query));
+  launch("softmax", std::tuple(strides_of(query), options.log, safe),
+         scale ? scale->toDouble() : 1);
 }
 
 template <class Setting, class... Arguments>

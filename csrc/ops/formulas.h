@@ -2,26 +2,29 @@
 // fuse, vmap of the loss, and devices with no kernel here.
 #pragma once
 
-#include "arguments.h"
+#include "ops/schemas.h"
 
 namespace softmax_ext::formulas {
 
 // `values`, with `fill` wherever a boolean mask or causality hides an entry.
-Tensor hide(const Tensor& values, const Options& options, double fill);
+Tensor hide(const Tensor& values, const Load& load, double fill);
+
+// `values` times the scale, which is also the derivative of the logits.
+Tensor scaled(const Tensor& values, const Load& load);
 
 // input * scale + mask in the compute type, with hidden entries at -inf.
-Tensor logits(const Tensor& input, const Options& options);
+Tensor logits(const Softmax& call);
 
-Tensor softmax(const Tensor& input, const Options& options);
-Tensor softmax_backward(const Tensor& grad, const Tensor& output, const Options& options);
+Tensor softmax(const Softmax& call);
+Tensor softmax_backward(const SoftmaxBackward& call);
 // Either tangent may be undefined.
 Tensor softmax_tangent(const Tensor& output, const Tensor& input_tangent,
                        const Tensor& mask_tangent, const Options& options);
 
 LossResults loss_forward(const Loss& loss);
-Tensor loss_backward(const Tensor& grad, const Loss& loss);
-// The gradient of a target of probabilities, from that of each row.
-Tensor target_gradient(const Tensor& rows, const Loss& loss);
+Tensor loss_backward(const LossBackward& call);
+// The gradient of a target of probabilities.
+Tensor target_gradient(const LossBackward& call);
 
 // The loss and its divisor, from each row's loss and weight.
 std::pair<Tensor, Tensor> reduce_losses(const Tensor& losses, const Tensor& weights,

@@ -3,8 +3,8 @@
 
 #include <atomic>
 
-#include "formulas.h"
-#include "lines.h"
+#include "ops/formulas.h"
+#include "ops/lines.h"
 
 namespace softmax_ext {
 
@@ -85,14 +85,6 @@ inline Tensor readable(const Lines& lines, const Tensor& tensor, const Tensor& l
   const Backend& backend = backend_for(lead);
   if (backend.can_read(lines, tensor)) return tensor;
   return moved_to(backend.allocate(lead, tensor.scalar_type(), /*preserve=*/true), tensor);
-}
-
-inline cpu::Masking masking_of(const Lines& lines, const Options& options) {
-  cpu::Masking masking{.scale = options.scale ? options.scale->toDouble() : 1,
-                       .safe = options.safe};
-  if (options.mask) masking.mask = lines.operand(*options.mask);
-  if (options.is_causal) masking.query = lines.query_index();
-  return masking;
 }
 
 inline cpu::Operand* pointer_to(optional<cpu::Operand>& operand) {

@@ -1,4 +1,4 @@
-#include "lines.h"
+#include "ops/lines.h"
 
 #include <ATen/ops/empty_permuted.h>
 
@@ -88,6 +88,12 @@ cpu::Operand Lines::line_operand(const Tensor& tensor) const {
   cpu::Operand values = operand(tensor);
   const auto first = values.strides.begin();
   std::rotate(first, first + 1, first + 1 + std::countr_zero(dims_));
+  return values;
+}
+
+cpu::Operand Lines::constant_operand(const Tensor& tensor) const {
+  cpu::Operand values = operand(tensor);
+  values.step = 0;
   return values;
 }
 

@@ -1,4 +1,4 @@
-#include "formulas.h"
+#include "ops/formulas.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
@@ -9,9 +9,6 @@
 
 #include <limits>
 #include <numbers>
-#include <numeric>
-
-#include "peek.h"
 
 namespace softmax_ext::formulas {
 namespace {
@@ -31,7 +28,7 @@ Tensor condition_for(const Tensor& values, const Tensor& condition) {
 // `values`, with `fill` in the rows where `marked` holds `mark` throughout, if the call is safe.
 Tensor fill_empty_rows(const Tensor& values, double fill, const Tensor& marked, double mark,
                        const Options& options) {
-  if (!options.safe) return values;
+  if (!options.load.safe) return values;
   return at::where(condition_for(values, row_sum(marked != mark, options) == 0), fill, values);
 }
 
@@ -95,8 +92,7 @@ struct Targets {
 };
 
 Tensor log_probabilities(const Tensor& logits, const Loss& loss) {
-  return ops::softmax<true>().call(logits, loss.class_dim(), compute_type(loss.dtype), {}, {},
-                                   false, {}, {});
+  return ops::softmax_along(logits, loss.class_dim(), compute_type(loss.dtype), /*log=*/true);
 }
 
 // No mass adds nothing, even at a logit of -inf.
@@ -106,11 +102,10 @@ Tensor where_counted(const Tensor& log_p, const Tensor& mass) {
 
 }  // namespace
 
-Tensor hide(const Tensor& values, const Options& options, double fill) {
-  Tensor result = is_boolean(options.mask)
-                      ? at::where(condition_for(values, *options.mask), values, fill)
-                      : values;
-  if (!options.is_causal) return result;
+Tensor hide(const Tensor& values, const Load& load, double fill) {
+  Tensor result =
+      is_boolean(load.mask) ? at::where(condition_for(values, *load.mask), values, fill) : values;
+  if (!load.is_causal) return result;
   // Unlike arange, this is a DTensor when `values` is.
   const auto positions = [&](int64_t dim) {
     return values.new_ones_symint({values.sym_size(dim)}, at::kLong).cumsum(0);
@@ -118,31 +113,36 @@ Tensor hide(const Tensor& values, const Options& options, double fill) {
   return at::where(positions(-1) <= positions(-2).unsqueeze(1), result, fill);
 }
 
-Tensor logits(const Tensor& input, const Options& options) {
-  Tensor result = readable_as(input, options.dtype).to(compute_type(options.dtype));
-  if (options.scale) result = result * *options.scale;
-  if (options.mask && !is_boolean(options.mask)) {
-    result = result + options.mask->to(result.scalar_type());
-  }
-  return hide(result, options, -kInfinity);
+Tensor scaled(const Tensor& values, const Load& load) {
+  const auto& [scale, mask, is_causal, safe, row_scale] = load;
+  return row_scale ? values * *row_scale : scale ? values * *scale : values;
 }
 
-Tensor softmax(const Tensor& input, const Options& options) {
-  const Tensor values = logits(input, options);
+Tensor logits(const Softmax& call) {
+  const ScalarType dtype = call.options.dtype, compute = compute_type(dtype);
+  const Load& load = call.options.load;
+  Tensor result = scaled(readable_as(call.input, dtype).to(compute), load);
+  if (load.mask && !is_boolean(load.mask)) result = result + load.mask->to(compute);
+  return hide(result, load, -kInfinity);
+}
+
+Tensor softmax(const Softmax& call) {
+  const Options& options = call.options;
+  const Tensor values = logits(call);
   const Tensor result = stock_softmax(fill_empty_rows(values, 0, values, -kInfinity, options),
                                       members(options.dims), options.log);
   return fill_empty_rows(result, nothing(options), values, -kInfinity, options).to(options.dtype);
 }
 
-Tensor softmax_backward(const Tensor& grad, const Tensor& output, const Options& options) {
+Tensor softmax_backward(const SoftmaxBackward& call) {
+  const auto& [grad, output, options] = call;
   const ScalarType compute = compute_type(output.scalar_type());
   const Tensor y = output.to(compute),
-               g = options.log ? grad.to(compute) : hide(grad.to(compute), options, 0);
+               g = options.log ? grad.to(compute) : hide(grad.to(compute), options.load, 0);
   Tensor result =
       options.log ? g - y.exp() * row_sum(g, options) : y * (g - row_sum(g * y, options));
-  if (options.scale) result = result * *options.scale;
-  return hide(fill_empty_rows(result, 0, y, nothing(options), options), options, 0)
-      .to(options.dtype);
+  result = fill_empty_rows(scaled(result, options.load), 0, y, nothing(options), options);
+  return hide(result, options.load, 0).to(options.dtype);
 }
 
 Tensor softmax_tangent(const Tensor& output, const Tensor& input_tangent,
@@ -150,13 +150,12 @@ Tensor softmax_tangent(const Tensor& output, const Tensor& input_tangent,
   const ScalarType compute = compute_type(options.dtype);
   Tensor t;
   if (input_tangent.defined()) {
-    t = readable_as(input_tangent, options.dtype).to(compute);
-    if (options.scale) t = t * *options.scale;
+    t = scaled(readable_as(input_tangent, options.dtype).to(compute), options.load);
   }
   if (mask_tangent.defined()) {
     t = t.defined() ? t + mask_tangent.to(compute) : mask_tangent.to(compute).expand_as(output);
   }
-  t = hide(t, options, 0);
+  t = hide(t, options.load, 0);
   const Tensor y = output.to(compute);
   const Tensor result =
       options.log ? t - row_sum(y.exp() * t, options) : y * (t - row_sum(y * t, options));
@@ -191,11 +190,12 @@ LossResults loss_forward(const Loss& loss) {
           divisor.detach()};
 }
 
-Tensor loss_backward(const Tensor& grad, const Loss& loss) {
+Tensor loss_backward(const LossBackward& call) {
+  const Loss& loss = call.loss;
   const int64_t dim = loss.class_dim();
   const Targets targets(loss);
   // The divisor is found again, since the saved one hides its dependence on the weights.
-  const Tensor rows = row_gradient(grad, targets.weights.sum(), loss);
+  const Tensor rows = row_gradient(call.grad, targets.weights.sum(), loss);
   const Tensor g = at::where(targets.kept, rows.dim() > 0 ? rows.unsqueeze(dim) : rows, 0);
   const Tensor log_p = log_probabilities(targets.logits, loss),
                total = targets.mass.sum(dim, /*keepdim=*/true);
@@ -206,7 +206,9 @@ Tensor loss_backward(const Tensor& grad, const Loss& loss) {
   return (g * slope).to(loss.input.scalar_type());
 }
 
-Tensor target_gradient(const Tensor& rows, const Loss& loss) {
+Tensor target_gradient(const LossBackward& call) {
+  const Loss& loss = call.loss;
+  const Tensor rows = row_gradient(call.grad, call.divisor, loss);
   Tensor log_p = log_probabilities(loss.input, loss);
   if (!is_known_finite(log_p)) log_p = where_counted(log_p, Targets(loss).mass);
   Tensor factor = (rows.dim() > 0 ? rows.unsqueeze(loss.class_dim()) : rows) * (loss.smoothing - 1);

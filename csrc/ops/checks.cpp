@@ -1,21 +1,14 @@
-#include "arguments.h"
-
+// The checks on the ops' arguments, which real and fake tensors share.
 #include <ATen/EmptyTensor.h>
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/functorch/BatchedTensorImpl.h>
-#include <c10/core/ScalarType.h>
+#include <Python.h>
 
 #include <bit>
 
-#include "python_type.h"
+#include "ops/schemas.h"
 
 namespace softmax_ext {
 namespace {
-
-bool is_supported(ScalarType dtype) {
-  return dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 ||
-         dtype == at::kHalf;
-}
 
 std::string name_of(ScalarType dtype) {
   return c10::str("torch.", c10::getDtypeNames(dtype).first);
@@ -60,12 +53,12 @@ struct Check {
     };
     const at::DimVector dims = members(options.dims);
     const char* const option =
-        options.is_causal ? "is_causal"
+        options.load.is_causal ? "is_causal"
         : dims.size() > 1 && (!is_jagged || std::ranges::any_of(dims, is_ragged))
             ? "this tuple as dim"
-        : !is_jagged && options.mask ? "mask"
-        : !is_jagged && options.safe ? "safe"
-                                     : nullptr;
+        : !is_jagged && options.load.mask ? "mask"
+        : !is_jagged && options.load.safe ? "safe"
+                                          : nullptr;
     TORCH_CHECK_NOT_IMPLEMENTED(!option, op, ": input is a nested tensor, which cannot take ",
                                 option);
   }
@@ -105,13 +98,15 @@ struct Check {
     return set;
   }
 
-  Options options(bool log, const Tensor& input, IntArrayRef dim, ScalarType dtype,
-                  const optional<Scalar>& scale, const optional<Tensor>& mask, bool is_causal,
-                  bool safe) const {
+  // Also drops undefined tensors, which is how some callers say None.
+  void load(Load& load, const Tensor& input, DimSet dims, ScalarType output_dtype) const {
+    auto& [scale, mask, is_causal, safe, row_scale] = load;
+    if (!given(mask)) mask.reset();
+    if (!given(row_scale)) row_scale.reset();
     TORCH_CHECK_TYPE(!scale || !scale->isComplex(), op, ": scale must be real");
     TORCH_CHECK_VALUE(!is_causal || input.dim() >= 2, op,
                       ": is_causal needs an input of at least two dims, not ", input.dim());
-    if (given(mask)) {
+    if (mask) {
       // Its elements are uninitialised: the triangle is in its Python attributes.
       TORCH_CHECK_TYPE(!has_python_type(*mask, "CausalBias"), op,
                        ": mask is a CausalBias, which an op cannot read. Pass it to "
@@ -123,8 +118,14 @@ struct Check {
       device("mask", *mask, input);
       broadcasts("mask", *mask, input);
     }
-    return {dims(dim, input), dtype, scale, given(mask) ? mask : std::nullopt,
-            is_causal,        safe,  log};
+    if (row_scale) {
+      TORCH_CHECK_VALUE(!scale, op, ": row_scale cannot be combined with scale");
+      dtype("row_scale", *row_scale, compute_type(output_dtype));
+      device("row_scale", *row_scale, input);
+      broadcasts("row_scale", *row_scale, input);
+      TORCH_CHECK_VALUE(has_one_value_a_row(*row_scale, input, dims), op,
+                        ": row_scale must have size 1 along dim");
+    }
   }
 };
 
@@ -132,9 +133,13 @@ Check softmax_check(bool log) { return {log ? "log_softmax" : "softmax"}; }
 
 }  // namespace
 
-bool widens(ScalarType from, ScalarType to) {
-  return from == to ||
-         (is_supported(from) && is_supported(to) && c10::elementSize(from) < c10::elementSize(to));
+// Needs no GIL, since the tensor keeps its Python object, and so the type, alive.
+bool has_python_type(const Tensor& tensor, std::string_view name) {
+  PyObject* const object = tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
+  for (PyTypeObject* type = object ? Py_TYPE(object) : nullptr; type; type = type->tp_base) {
+    if (type->tp_name == name) return true;
+  }
+  return false;
 }
 
 void check_storage(const char* op, const char* name, const Tensor& tensor) {
@@ -163,35 +168,40 @@ at::DimVector members(DimSet dims) {
   return list;
 }
 
-Options check_softmax(bool log, const Tensor& input, IntArrayRef dim, optional<ScalarType> dtype,
-                      const optional<Scalar>& scale, const optional<Tensor>& mask, bool is_causal,
-                      optional<bool> safe, optional<MemoryFormat> memory_format) {
+bool has_one_value_a_row(const Tensor& tensor, const Tensor& input, DimSet dims) {
+  return std::ranges::all_of(members(dims), [&](int64_t dim) {
+    const int64_t own = dim - (input.dim() - tensor.dim());
+    return own < 0 || tensor.dim() == 0 || tensor.sym_size(own).maybe_as_int() == 1;
+  });
+}
+
+Softmax check_softmax(const Tensor& input, IntArrayRef dim, optional<ScalarType> dtype, bool log,
+                      optional<MemoryFormat> memory_format, Load load) {
   const Check check = softmax_check(log);
   const ScalarType result_dtype = dtype.value_or(input.scalar_type());
   check.computes_in(dtype ? "dtype" : "the input's dtype", result_dtype);
-  TORCH_CHECK_VALUE(!memory_format || memory_format == MemoryFormat::Contiguous ||
-                        memory_format == MemoryFormat::Preserve,
+  const MemoryFormat format = memory_format.value_or(MemoryFormat::Contiguous);
+  TORCH_CHECK_VALUE(format == MemoryFormat::Contiguous || format == MemoryFormat::Preserve,
                     check.op,
                     ": memory_format must be torch.contiguous_format or torch.preserve_format");
   check_storage(check.op, "input", input);
-  Options options = check.options(log, input, dim, result_dtype, scale, mask, is_causal,
-                                  resolve_safe(safe, mask, is_causal));
-  if (input.is_nested()) check.nested(input, options);
-  return options;
+  Softmax call{input, {check.dims(dim, input), result_dtype, log, std::move(load)}, format};
+  check.load(call.options.load, input, call.options.dims, result_dtype);
+  if (input.is_nested()) check.nested(input, call.options);
+  return call;
 }
 
-void check_tensor_scale(bool log, const Tensor& input, const Tensor& scale) {
-  const Check check = softmax_check(log);
+void check_tensor_scale(const Softmax& call, const Tensor& scale) {
+  const Check check = softmax_check(call.options.log);
   TORCH_CHECK_TYPE(!scale.is_complex(), check.op, ": scale must be real");
   // As in any torch product, a 0-d CPU tensor serves every device.
-  if (scale.dim() > 0 || !scale.is_cpu()) check.device("scale", scale, input);
+  if (scale.dim() > 0 || !scale.is_cpu()) check.device("scale", scale, call.input);
   check_storage(check.op, "scale", scale);
-  check.broadcasts("scale", scale, input);
+  check.broadcasts("scale", scale, call.input);
 }
 
-Options check_softmax_backward(const Tensor& grad, const Tensor& output, IntArrayRef dim,
-                               ScalarType input_dtype, bool log, const optional<Scalar>& scale,
-                               const optional<Tensor>& mask, bool is_causal, bool safe) {
+SoftmaxBackward check_softmax_backward(const Tensor& grad, const Tensor& output, IntArrayRef dim,
+                                       ScalarType input_dtype, bool log, Load load) {
   const Check check{"_softmax_backward"};
   check.floating("output", output.scalar_type());
   check_storage(check.op, "output", output);
@@ -199,8 +209,10 @@ Options check_softmax_backward(const Tensor& grad, const Tensor& output, IntArra
   check.dtype("grad", grad, output.scalar_type());
   check.device("grad", grad, output);
   check.shape("grad", grad, output.sym_sizes());
-  if (given(mask)) check.dtype("mask", *mask, at::kBool);
-  return check.options(log, output, dim, input_dtype, scale, mask, is_causal, safe);
+  if (given(load.mask)) check.dtype("mask", *load.mask, at::kBool);
+  const DimSet dims = check.dims(dim, output);
+  check.load(load, output, dims, output.scalar_type());
+  return {grad, output, {dims, input_dtype, log, std::move(load)}};
 }
 
 c10::SymDimVector Loss::row_sizes() const {
@@ -234,9 +246,16 @@ Loss check_loss(const Tensor& input, const Tensor& target, const optional<Tensor
                     ": label_smoothing must be between 0 and 1, not ", label_smoothing);
 
   const SymInt length = input.sym_size(input.dim() > 1);
-  const Loss loss{input,        target,      given(weight) ? weight : std::nullopt,
-                  ignore_index, reduction,   label_smoothing,
-                  dtype,        first_class, classes.value_or(length)};
+  const Loss loss{.input = input,
+                  .target = target,
+                  .weight = given(weight) ? weight : std::nullopt,
+                  .ignore_index = ignore_index,
+                  .reduction = reduction,
+                  .smoothing = label_smoothing,
+                  .dtype = dtype,
+                  .first_class = first_class,
+                  .classes = classes.value_or(length),
+                  .is_shard = classes.has_value()};
   TORCH_CHECK_VALUE(
       holds(first_class.sym_ge(0)) && holds(first_class.sym_le(loss.classes - length)), check.op,
       ": first_class ", first_class, " and the input's ", length, " classes do not fit in classes ",
@@ -264,10 +283,11 @@ Loss check_loss(const Tensor& input, const Tensor& target, const optional<Tensor
   return loss;
 }
 
-Loss check_loss_backward(const Tensor& grad, const Tensor& input, const Tensor& target,
-                         const optional<Tensor>& weight, const Tensor& stats, const Tensor& divisor,
-                         int64_t ignore_index, int64_t reduction, double label_smoothing,
-                         SymInt first_class, optional<SymInt> classes) {
+LossBackward check_loss_backward(const Tensor& grad, const Tensor& input, const Tensor& target,
+                                 const optional<Tensor>& weight, const Tensor& stats,
+                                 const Tensor& divisor, int64_t ignore_index, int64_t reduction,
+                                 double label_smoothing, SymInt first_class,
+                                 optional<SymInt> classes) {
   const Check check{"_cross_entropy_backward"};
   check.floating("stats", stats.scalar_type());
   check.dtype("stats", stats,
@@ -284,7 +304,7 @@ Loss check_loss_backward(const Tensor& grad, const Tensor& input, const Tensor& 
   check.dtype("divisor", divisor, loss.dtype);
   check.device("divisor", divisor, input);
   check.shape("divisor", divisor, {});
-  return loss;
+  return {grad, stats, divisor, loss};
 }
 
 }  // namespace softmax_ext

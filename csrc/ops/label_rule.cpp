@@ -1,8 +1,6 @@
-#include "label_rule.h"
+#include "ops/label_rule.h"
 
 #include <ATen/TensorOperators.h>
-
-#include <numeric>
 
 namespace softmax_ext {
 namespace {
@@ -28,11 +26,10 @@ Tensor fused_gradient(const Tensor& data, const Tensor& index, const LabelRule& 
   const Tensor factor = factor_for(index, rule, at::kFloat);
   const Tensor grad = factor.defined() ? factor : index.new_ones({}, at::kFloat);
   const int64_t ignored = rule.use_ignore ? rule.ignore_label : -1;
-  const auto [loss, stats, divisor] = ops::loss_forward().call(
-      input.detach(), target, {}, ignored, at::Reduction::None, 0, at::kFloat, 0, {});
-  return ops::loss_backward()
-      .call(grad.expand_as(index).squeeze(rule.dim), input, target, {}, stats, divisor, ignored,
-            at::Reduction::None, 0, 0, {})
+  const auto [loss, stats, divisor] = ops::loss_forward(input.detach(), target, {}, ignored,
+                                                        at::Reduction::None, 0, at::kFloat, 0, {});
+  return ops::loss_backward(grad.expand_as(index).squeeze(rule.dim), input, target, {}, stats,
+                            divisor, ignored, at::Reduction::None, 0, 0, {})
       .movedim(class_dim, rule.dim);
 }
 
@@ -71,10 +68,9 @@ Tensor label_gradient(const Tensor& head, const Tensor& saved, bool is_data, con
   if (has_classes && saved.element_size() < 4 && rule.smooth_alpha == 0 && !rule.out_grad) {
     return fused_gradient(saved, label.unsqueeze(rule.dim), rule);
   }
-  const Tensor p =
-      is_data ? ops::softmax<false>().call(saved, rule.dim, compute_type(saved.scalar_type()), {},
-                                           {}, false, {}, {})
-              : saved;
+  const Tensor p = is_data ? ops::softmax_along(saved, rule.dim, compute_type(saved.scalar_type()),
+                                                /*log=*/false)
+                           : saved;
   const Tensor gradient = has_classes ? gradient_for_classes(p, label.unsqueeze(rule.dim), rule)
                                       : gradient_for_probabilities(p, label, rule);
   return rule.out_grad ? gradient * head : gradient;

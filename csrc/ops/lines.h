@@ -3,8 +3,8 @@
 
 #include <initializer_list>
 
-#include "arguments.h"
 #include "cpu/kernels.h"
+#include "ops/schemas.h"
 
 namespace softmax_ext {
 
@@ -41,6 +41,8 @@ class Lines {
   // A tensor that broadcasts to the lead, or one with an element a line, in the lead's dims.
   cpu::Operand operand(const Tensor& tensor) const;
   cpu::Operand line_operand(const Tensor& tensor) const;
+  // A tensor that broadcasts to the lead and is constant along each line.
+  cpu::Operand constant_operand(const Tensor& tensor) const;
   // The position in the lead's last dim but one.
   cpu::Operand query_index() const;
 

@@ -1,11 +1,8 @@
 // Cross-entropy below autograd: from checked arguments to a back end.
-
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/empty_like.h>
-#include <torch/library.h>
 
-#include "backend.h"
-#include "formulas.h"
+#include "ops/backend.h"
 
 namespace softmax_ext {
 namespace {
@@ -68,11 +65,8 @@ Tensor empty_stats(const Loss& loss) {
 }
 
 template <By Means>
-LossResults loss_forward(const Tensor& input, const Tensor& target, const optional<Tensor>& weight,
-                         int64_t ignore_index, int64_t reduction, double label_smoothing,
-                         ScalarType dtype, SymInt first_class, optional<SymInt> classes) {
-  const Loss loss = check_loss(input, target, weight, ignore_index, reduction, label_smoothing,
-                               dtype, std::move(first_class), std::move(classes));
+LossResults loss_forward(const Loss& loss) {
+  const Tensor &input = loss.input, &target = loss.target;
   if constexpr (Means == By::kFormula) {
     const auto [result, stats, divisor] = formulas::loss_forward(loss);
     return {result, empty_stats<Means>(loss).copy_(stats), divisor};
@@ -87,7 +81,7 @@ LossResults loss_forward(const Tensor& input, const Tensor& target, const option
   }
   if (Means == By::kKernels && !loss.has_probabilities() && target.numel() > 0) {
     constexpr auto kMessage = "cross_entropy: a target is out of bounds for 0 classes";
-    const Tensor ignored = target.eq(ignore_index).all();
+    const Tensor ignored = target.eq(loss.ignore_index).all();
     if (!ignored.is_cpu()) at::_assert_async(ignored, kMessage);
     TORCH_CHECK_INDEX(!ignored.is_cpu() || ignored.item<bool>(), kMessage);
   }
@@ -97,16 +91,12 @@ LossResults loss_forward(const Tensor& input, const Tensor& target, const option
 }
 
 template <By Means>
-Tensor loss_backward(const Tensor& grad, const Tensor& input, const Tensor& target,
-                     const optional<Tensor>& weight, const Tensor& stats, const Tensor& divisor,
-                     int64_t ignore_index, int64_t reduction, double label_smoothing,
-                     SymInt first_class, optional<SymInt> classes) {
-  const Loss loss =
-      check_loss_backward(grad, input, target, weight, stats, divisor, ignore_index, reduction,
-                          label_smoothing, std::move(first_class), std::move(classes));
+Tensor loss_backward(const LossBackward& call) {
+  const auto& [grad, stats, divisor, loss] = call;
+  const Tensor& input = loss.input;
   if constexpr (Means != By::kKernels) {
     Tensor result = at::empty_like(input);
-    return Means == By::kFormula ? result.copy_(formulas::loss_backward(grad, loss)) : result;
+    return Means == By::kFormula ? result.copy_(formulas::loss_backward(call)) : result;
   }
   const Tensor result = backend_for(input).allocate(input, input.scalar_type(), /*preserve=*/true);
   if (result.numel() == 0) return result;
@@ -122,17 +112,19 @@ Tensor loss_backward(const Tensor& grad, const Tensor& input, const Tensor& targ
 
 template <By Means>
 void implement(torch::Library& library) {
-  library.impl("_cross_entropy_forward", TORCH_FN(loss_forward<Means>));
-  library.impl("_cross_entropy_backward", TORCH_FN(loss_backward<Means>));
+  ops::loss_forward.implement_unpacked<loss_forward<Means>>(library);
+  ops::loss_backward.implement_unpacked<loss_backward<Means>>(library);
 }
+
+const Kernels fused({DispatchKey::CPU, DispatchKey::CUDA}, implement<By::kKernels>);
+const Kernels meta({DispatchKey::Meta}, implement<By::kShapeAlone>);
+const Kernels elsewhere({DispatchKey::CompositeExplicitAutograd}, implement<By::kFormula>);
+
+// Under vmap the loss is its formula, around the batched log-softmax.
+const Kernels batched({DispatchKey::FuncTorchBatchedDecomposition}, [](torch::Library& library) {
+  ops::loss_forward.implement_unpacked<formulas::loss_forward>(library);
+  ops::loss_backward.implement_unpacked<formulas::loss_backward>(library);
+});
 
 }  // namespace
-
-TORCH_LIBRARY_IMPL(softmax_ext, CPU, library) { implement<By::kKernels>(library); }
-TORCH_LIBRARY_IMPL(softmax_ext, CUDA, library) { implement<By::kKernels>(library); }
-TORCH_LIBRARY_IMPL(softmax_ext, Meta, library) { implement<By::kShapeAlone>(library); }
-TORCH_LIBRARY_IMPL(softmax_ext, CompositeExplicitAutograd, library) {
-  implement<By::kFormula>(library);
-}
-
 }  // namespace softmax_ext

@@ -1,7 +1,7 @@
 // The gradient that MXNet's SoftmaxOutput makes of its label.
 #pragma once
 
-#include "arguments.h"
+#include "ops/schemas.h"
 
 namespace softmax_ext {
 

@@ -1,12 +1,8 @@
 // MXNet's SoftmaxOutput: a softmax whose backward pass is the gradient of a cross-entropy.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_assert_async.h>
-#include <torch/library.h>
 
-#include <cmath>
-
-#include "label_rule.h"
-#include "peek.h"
+#include "ops/label_rule.h"
 
 namespace softmax_ext {
 namespace {
@@ -69,7 +65,7 @@ Tensor softmax_output(const Tensor& data, const Tensor& label, double grad_scale
                                                    : nullptr;
   TORCH_CHECK_VALUE(!has_probabilities || !for_classes, "softmax_output: ", for_classes,
                     " has no meaning for a label of probabilities");
-  const Tensor output = ops::labelled_softmax().call(
+  const Tensor output = ops::labelled_softmax(
       lines,
       has_probabilities ? label.reshape_as(lines) : as_classes(label, lines, dim, multi_output),
       dim, /*batch_dims=*/0, grad_scale, static_cast<int64_t>(ignore_label), use_ignore, divisor,
@@ -81,7 +77,7 @@ Tensor softmax_output(const Tensor& data, const Tensor& label, double grad_scale
 
 void check_range(const Tensor& label, const SymInt& classes, optional<int64_t> ignored) {
   constexpr auto kMessage = "softmax_output: a label is out of bounds for the classes of data";
-  if (!can_peek(label)) {
+  if (!has_host_values(label)) {
     const Tensor index = label.to(at::kLong), inside = (index >= 0) & (index < classes);
     const Tensor allowed = ignored ? inside | (index == *ignored) : inside;
     return at::_assert_async((allowed & ~label.isnan()).all(), kMessage);
@@ -98,25 +94,22 @@ void check_range(const Tensor& label, const SymInt& classes, optional<int64_t> i
                     kMessage);
 }
 
-Tensor labelled_softmax(const Tensor& data, const Tensor& label, int64_t dim, int64_t, double,
-                        int64_t ignore_label, bool use_ignore, int64_t, double, bool) {
+Tensor labelled_softmax(const Tensor& data, const Tensor& label, auto... fields) {
+  const LabelRule rule{fields...};
   check_storage("softmax_output", "label", label);
   if (label.dim() < data.dim() && !label.is_meta()) {
-    check_range(label, data.sym_size(dim), use_ignore ? optional(ignore_label) : std::nullopt);
+    check_range(label, data.sym_size(rule.dim),
+                rule.use_ignore ? optional(rule.ignore_label) : std::nullopt);
   }
-  return ops::softmax<false>().call(data, dim, {}, {}, {}, false, {}, {});
+  return ops::softmax_along(data, rule.dim, {}, /*log=*/false);
 }
+
+const Kernels composite(kComposite, [](torch::Library& library) {
+  ops::softmax_output.implement(library, softmax_output);
+});
+const Kernels everywhere({DispatchKey::CompositeExplicitAutograd}, [](torch::Library& library) {
+  ops::labelled_softmax.implement(library, labelled_softmax);
+});
 
 }  // namespace
-
-TORCH_LIBRARY_IMPL(softmax_ext, CompositeImplicitAutograd, library) {
-  library.impl("softmax_output", TORCH_FN(softmax_output));
-}
-TORCH_LIBRARY_IMPL(softmax_ext, FuncTorchBatchedDecomposition, library) {
-  library.impl("softmax_output", TORCH_FN(softmax_output));
-}
-TORCH_LIBRARY_IMPL(softmax_ext, CompositeExplicitAutograd, library) {
-  library.impl("_labelled_softmax", TORCH_FN(labelled_softmax));
-}
-
 }  // namespace softmax_ext
