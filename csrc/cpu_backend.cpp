@@ -111,7 +111,7 @@ cpu::Masking masking_of(const Lines& lines, const Load& load) {
   cpu::Masking masking{.scale = scale ? scale->toDouble() : 1, .safe = safe};
   if (mask) masking.mask = lines.operand(*mask);
   if (is_causal) masking.query = lines.query_index();
-  // MERGE: if (row_scale) masking.scales = lines.constant_operand(*row_scale);
+  // MERGE: if (row_scale) masking.scales = lines.operand(*row_scale, /*step=*/0);
   return masking;
 }
 

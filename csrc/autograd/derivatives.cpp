@@ -2,7 +2,6 @@
 // formula in ATen ops, which autograd then differentiates to any order.
 #include "autograd/node.h"
 #include "ops/formulas.h"
-#include "ops/label_rule.h"
 
 namespace softmax_ext {
 namespace {
@@ -101,7 +100,7 @@ LossResults loss_forward(DispatchKeySet keys, auto... arguments) {
   const auto& op = ops::loss_forward;
   if (!is_differentiated(arguments...)) return op.below_autograd(keys, arguments...);
   const Loss loss = op.unpack(arguments...);
-  if (has_tangent(loss.input, loss.target) || is_differentiated(loss.weight) || loss.is_shard) {
+  if (has_tangent(loss.input, loss.target) || is_differentiated(loss.weight) || loss.is_shard()) {
     return formulas::loss_forward(loss);
   }
   LossResults results = op.below_autograd(keys, arguments...);
@@ -118,7 +117,7 @@ struct SoftmaxOutputRule {
                                 const Tensor& label, auto... fields) {
     const LabelRule rule{fields...};
     if (rule.out_grad && !head.defined()) return variable_list(1);
-    return {label_gradient(head, saved, is_data, label, rule)};
+    return {formulas::label_gradient(head, saved, is_data, label, rule)};
   }
 };
 

@@ -7,7 +7,6 @@
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
 #include <mutex>
-#include <vector>
 
 namespace softmax_ext {
 
@@ -45,9 +44,9 @@ class BackwardNode final : public torch::autograd::TraceableFunction {
         return Rule::backward(grads[0], packed.back().toInt(), packed[I].to<Values>()...);
       }(std::index_sequence_for<Values...>());
     };
-    // Shows the node to torch.autograd.graph.node_creation_hook, now that all is saved.
 #if __has_include(<torch/csrc/autograd/node_creation_hook.h>)
-    torch::autograd::fire_node_creation_hooks(getptr());
+    torch::autograd::fire_node_creation_hooks(
+        getptr());  // Only now, since hooks may read the node.
 #endif
   }
 

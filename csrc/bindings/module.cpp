@@ -10,10 +10,12 @@
 
 #include <span>
 
-#include "bindings/override.h"
 #include "ops/backend.h"
 
 namespace softmax_ext {
+
+void set_override(bool enabled);  // In override.cpp.
+
 namespace {
 
 // About a microsecond's work.
@@ -95,48 +97,43 @@ bool is_tiny(const T& argument) {
 template <class T>
 using Holder = std::conditional_t<std::is_same_v<T, IntArrayRef>, at::DimVector, std::decay_t<T>>;
 
-template <class Result, class... Arguments>
-std::tuple<Holder<Arguments>...> holders_for(const Op<Result(Arguments...)>&);
-
-// A Python function that calls the op with all its arguments by position.
-template <const auto& Op>
-PyObject* enter(PyObject*, PyObject* const* objects, Py_ssize_t count) {
-  HANDLE_TH_ERRORS
-  decltype(holders_for(Op)) arguments;
-  const bool is_parsed =
-      count == std::tuple_size_v<decltype(arguments)> && !at::impl::torch_function_mode_enabled() &&
-      !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer) &&
-      std::apply([&](auto&... values) { return (parse(*objects++, values) && ...); }, arguments);
-  if (!is_parsed) Py_RETURN_NOTIMPLEMENTED;
-  return THPVariable_Wrap(std::apply([](const auto&... values) {
+// Calls the op with all its arguments by position, unless they do not parse.
+template <class... Arguments>
+optional<Tensor> try_call(const Op<Tensor(Arguments...)>& op, PyObject* const* objects,
+                          size_t count) {
+  return std::apply([&](auto&&... values) -> optional<Tensor> {
+    if (count != sizeof...(values) || !(parse(*objects++, values) && ...)) return {};
     // Handing over the GIL costs more than a tiny call holds it.
     optional<pybind11::gil_scoped_release> release;
     if (!(is_tiny(values) && ...)) release.emplace();
-    return Op(values...);
-  }, arguments));
+    return op(values...);
+  }, std::tuple<Holder<Arguments>...>());
+}
+
+template <const auto&... Overloads>
+PyObject* enter(PyObject*, PyObject* const* objects, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  const bool is_watched = at::impl::torch_function_mode_enabled() ||
+                          c10::impl::tls_is_dispatch_key_included(DispatchKey::Tracer);
+  optional<Tensor> result;
+  if (is_watched || !((result = try_call(Overloads, objects, count)) || ...))
+    Py_RETURN_NOTIMPLEMENTED;
+  return THPVariable_Wrap(*std::move(result));
   END_HANDLE_TH_ERRORS
 }
 
-// The same for whichever overload takes the scale.
-template <const auto& WithNumber, const auto& WithTensor>
-PyObject* enter_softmax(PyObject* self, PyObject* const* objects, Py_ssize_t count) {
-  constexpr int kScale = 3;
-  const bool is_tensor = count > kScale && THPVariable_CheckExact(objects[kScale]);
-  return is_tensor ? enter<WithTensor>(self, objects, count)
-                   : enter<WithNumber>(self, objects, count);
-}
-
-PyMethodDef entry(const char* name, auto* function) {
+template <const auto&... Overloads>
+PyMethodDef entry(const char* name) {
+  const auto function = &enter<Overloads...>;
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
           METH_FASTCALL};
 }
 
-PyMethodDef entries[] = {
-    entry("softmax", &enter_softmax<ops::softmax, ops::softmax_tensor_scale>),
-    entry("log_softmax", &enter_softmax<ops::log_softmax, ops::log_softmax_tensor_scale>),
-    entry("cross_entropy", &enter<ops::cross_entropy>),
-    entry("softmax_output", &enter<ops::softmax_output>),
-    {}};
+PyMethodDef entries[] = {entry<ops::softmax, ops::softmax_tensor_scale>("softmax"),
+                         entry<ops::log_softmax, ops::log_softmax_tensor_scale>("log_softmax"),
+                         entry<ops::cross_entropy>("cross_entropy"),
+                         entry<ops::softmax_output>("softmax_output"),
+                         {}};
 
 }  // namespace
 

@@ -1,5 +1,4 @@
-#include "bindings/override.h"
-
+// ext.override(): serves torch's own softmax and log-softmax with these ops, or gives them back.
 #include "ops/schemas.h"
 
 namespace softmax_ext {

@@ -3,7 +3,6 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include <array>
 #include <cstdlib>
 
 #include "ops/backend.h"
@@ -11,19 +10,14 @@
 namespace softmax_ext {
 namespace {
 
-// One of a kernel's tensors, which may be undefined.
+// One of a kernel's tensors, or None.
 struct Argument {
-  const Tensor& tensor;
-  optional<cpu::Operand> walked{};  // Only if the tiles walk it.
+  optional<Tensor> tensor;
+  optional<cpu::Operand> walked;  // Only if the tiles walk it.
 };
 
-const Tensor& or_undefined(const optional<Tensor>& tensor) {
-  static const Tensor undefined;
-  return tensor ? *tensor : undefined;
-}
-
-Argument walked(const Lines& lines, const Tensor& tensor) {
-  return tensor.defined() ? Argument{tensor, lines.operand(tensor)} : Argument{tensor};
+Argument walked(const Lines& lines, const optional<Tensor>& tensor, int64_t step = 1) {
+  return tensor ? Argument{tensor, lines.operand(*tensor, step)} : Argument();
 }
 
 py::tuple to_tuple(IntArrayRef values, optional<int64_t> last = {}) {
@@ -39,85 +33,66 @@ py::object strides_of(const optional<cpu::Operand>& operand) {
 
 // None, or the fields of a `Form` in operands.py.
 py::object form_of(const Argument& argument) {
-  const Tensor& tensor = argument.tensor;
-  if (!tensor.defined()) return py::none();
-  const bool aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
-  return py::make_tuple(tensor.scalar_type(), aligned, strides_of(argument.walked));
+  const auto& [tensor, walked] = argument;
+  if (!tensor) return py::none();
+  const bool aligned = reinterpret_cast<uintptr_t>(tensor->const_data_ptr()) % 16 == 0;
+  return py::make_tuple(tensor->scalar_type(), aligned, strides_of(walked));
 }
 
-// Holds the device and the GIL while it describes one call to a launcher, and makes it.
-template <size_t N>
-class Launch {
- public:
-  Launch(const Lines& lines, std::array<Argument, N> arguments, cpu::Operand* query = nullptr)
-      : arguments_(std::move(arguments)),
-        device_(arguments_[0].tensor.device()),
-        outer_(lines.outer),
-        shape_(std::apply([&](auto&... each) {
-          return lines.arrange({query, pointer_to(each.walked)...});
-        }, arguments_)) {}
+const py::module_& launchers() {
+  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<py::module_> stored;
+  const auto import = [] { return py::module_::import("torch_softmax_ext._gpu"); };
+  return stored.call_once_and_store_result(import).get_stored();
+}
 
-  // `settings` end the description. `values` follow the tensors, and may change from call to call.
-  template <class... Settings, class... Values>
-  void operator()(const char* launcher, const std::tuple<Settings...>& settings,
-                  const Values&... values) const {
-    PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<py::module_> stored;
-    const py::module_& module = stored
-                                    .call_once_and_store_result([] {
-      return py::module_::import("torch_softmax_ext._gpu");
-    }).get_stored();
-    std::apply([&](const auto&... each) {
-      const std::tuple common(device_.current_device(),
-                              py::make_tuple(outer_, shape_.length, shape_.inner),
-                              to_tuple(shape_.sizes), py::make_tuple(form_of(each)...));
-      module.attr("run")(module.attr(launcher), std::tuple_cat(common, settings), each.tensor...,
-                         values...);
-    }, arguments_);
-  }
-
- private:
-  std::array<Argument, N> arguments_;
-  c10::DeviceGuard device_;
-  int64_t outer_;
-  cpu::Shape shape_;
-  py::gil_scoped_acquire gil_;
-};
+// Describes one call to a launcher, and makes it. settings() ends the description, once `query` is
+// arranged. `values` follow the tensors, and may change from call to call.
+void launch(const char* launcher, const Lines& lines, cpu::Operand* query, const auto& settings,
+            const auto& values, Argument first, auto... rest) {
+  const cpu::Shape shape =
+      lines.arrange({query, pointer_to(first.walked), pointer_to(rest.walked)...});
+  const c10::DeviceGuard device(first.tensor->device());
+  const py::gil_scoped_acquire gil;
+  const std::tuple common(device.current_device(),
+                          py::make_tuple(lines.outer, shape.length, shape.inner),
+                          to_tuple(shape.sizes), py::make_tuple(form_of(first), form_of(rest)...));
+  std::apply([&](auto... numbers) {
+    launchers().attr("run")(launchers().attr(launcher), std::tuple_cat(common, settings()),
+                            first.tensor, rest.tensor..., numbers...);
+  }, values);
+}
 
 // Kernels cross `inner` with one stride. A scale that needs more is written out for every row.
-Argument row_scales(const Lines& lines, const Tensor& result, DimSet dims, Tensor& scale) {
-  if (!scale.defined()) return {scale};
-  if (lines.inner > 1 && lines.run_in(scale.expand_as(result)) < lines.inner) {
-    Tensor rows = result;
-    for (const int64_t dim : members(dims)) rows = rows.narrow(dim, 0, 1);
-    scale = at::empty_like(rows, scale.scalar_type()).copy_(scale);
-  }
-  return {scale, lines.constant_operand(scale)};
+optional<Tensor> readable_scale(const Lines& lines, const optional<Tensor>& scale, Tensor rows,
+                                DimSet dims) {
+  if (!scale || lines.inner == 1 || lines.run_in(scale->expand_as(rows)) >= lines.inner)
+    return scale;
+  for (const int64_t dim : members(dims)) rows = rows.narrow(dim, 0, 1);
+  return at::empty_like(rows, scale->scalar_type()).copy_(*scale);
 }
 
 void launch_softmax(const Lines& lines, const Tensor& result, const Tensor& source,
-                    const Tensor& grad, const Options& options) {
+                    const optional<Tensor>& grad, const Options& options) {
   const auto& [scale, mask, is_causal, safe, row_scale] = options.load;
-  Tensor scales = or_undefined(row_scale);
   auto query = is_causal ? optional(lines.query_index()) : std::nullopt;
-  const Launch launch(lines,
-                      std::array{walked(lines, result), walked(lines, source), walked(lines, grad),
-                                 walked(lines, or_undefined(mask)),
-                                 row_scales(lines, result, options.dims, scales)},
-                      pointer_to(query));
-  launch("softmax", std::tuple(strides_of(query), options.log, safe),
-         scale ? scale->toDouble() : 1);
+  const auto settings = [&, safe = safe] {
+    return std::tuple(strides_of(query), options.log, safe);
+  };
+  launch("softmax", lines, pointer_to(query), settings, std::tuple(scale ? scale->toDouble() : 1),
+         walked(lines, result), walked(lines, source), walked(lines, grad), walked(lines, mask),
+         walked(lines, readable_scale(lines, row_scale, result, options.dims), /*step=*/0));
 }
 
-template <class Setting, class... Arguments>
 void launch_loss(const char* launcher, const Lines& lines, const LossTensors& tensors,
-                 const Loss& loss, Setting setting, Arguments... own) {
-  const Launch launch(
-      lines, std::array{walked(lines, tensors.input),
-                        loss.has_probabilities() ? walked(lines, tensors.target)
-                                                 : Argument{tensors.target},
-                        Argument{or_undefined(tensors.weight)}, Argument{tensors.stats}, own...});
-  launch(launcher, std::tuple(setting, loss.ignore_index, loss.smoothing,
-                              loss.first_class.expect_int(), loss.classes.expect_int()));
+                 const Loss& loss, auto setting, auto... own) {
+  const auto& [input, target, weight, stats] = tensors;
+  const auto settings = [&] {
+    return std::tuple(setting, loss.ignore_index, loss.smoothing, loss.first_class.expect_int(),
+                      loss.classes.expect_int());
+  };
+  launch(launcher, lines, nullptr, settings, std::tuple(), walked(lines, input),
+         loss.has_probabilities() ? walked(lines, target) : Argument{target}, Argument{weight},
+         Argument{stats}, own...);
 }
 
 class GpuBackend final : public Backend {
@@ -155,20 +130,19 @@ class GpuBackend final : public Backend {
     const Tensor& stats = tensors.stats;
     const bool reduces = loss.reduction != at::Reduction::None;
     const Tensor result = reduces ? stats.new_empty({}, loss.dtype) : row_losses(stats, loss.dtype),
-                 sums = at::empty_like(stats), divisor = stats.new_empty({}), none;
+                 sums = at::empty_like(stats), divisor = stats.new_empty({});
     launch_loss("cross_entropy", lines, tensors, loss, loss.reduction == at::Reduction::Mean,
-                Argument{reduces ? none : result}, Argument{sums},
-                Argument{reduces ? result : none}, Argument{divisor});
+                reduces ? Argument() : Argument{result}, Argument{sums},
+                reduces ? Argument{result} : Argument(), Argument{divisor});
     return {result, divisor};
   }
 
   void cross_entropy_backward(const Lines& lines, const Tensor& result, const Tensor& grad,
                               const Tensor& divisor, const LossTensors& tensors,
                               const Loss& loss) const override {
-    const Tensor none;
     launch_loss("cross_entropy_backward", lines, tensors, loss, int{grad.numel() > 1},
                 walked(lines, result), Argument{grad},
-                Argument{loss.reduction == at::Reduction::Mean ? divisor : none});
+                loss.reduction == at::Reduction::Mean ? Argument{divisor} : Argument());
   }
 };
 

@@ -162,6 +162,14 @@ void check_not_nested(const char* op, const char* name, const Tensor& tensor) {
                               " is a nested tensor, which is not supported");
 }
 
+int64_t check_choice(const char* op, const char* name, std::string_view value,
+                     const std::array<const char*, 3>& choices) {
+  const auto found = std::find(choices.begin(), choices.end(), value);
+  TORCH_CHECK_VALUE(found != choices.end(), op, ": ", name, " must be '", choices[0], "', '",
+                    choices[1], "' or '", choices[2], "', not '", value, "'");
+  return found - choices.begin();
+}
+
 at::DimVector members(DimSet dims) {
   at::DimVector list;
   for (; dims; dims &= dims - 1) list.push_back(std::countr_zero(dims));
@@ -221,15 +229,6 @@ c10::SymDimVector Loss::row_sizes() const {
   return sizes;
 }
 
-int64_t check_reduction(std::string_view reduction) {
-  if (reduction == "mean") return at::Reduction::Mean;
-  if (reduction == "sum") return at::Reduction::Sum;
-  TORCH_CHECK_VALUE(reduction == "none",
-                    "cross_entropy: reduction must be 'none', 'mean' or 'sum', not '", reduction,
-                    "'");
-  return at::Reduction::None;
-}
-
 Loss check_loss(const Tensor& input, const Tensor& target, const optional<Tensor>& weight,
                 int64_t ignore_index, int64_t reduction, double label_smoothing, ScalarType dtype,
                 SymInt first_class, optional<SymInt> classes) {
@@ -246,16 +245,9 @@ Loss check_loss(const Tensor& input, const Tensor& target, const optional<Tensor
                     ": label_smoothing must be between 0 and 1, not ", label_smoothing);
 
   const SymInt length = input.sym_size(input.dim() > 1);
-  const Loss loss{.input = input,
-                  .target = target,
-                  .weight = given(weight) ? weight : std::nullopt,
-                  .ignore_index = ignore_index,
-                  .reduction = reduction,
-                  .smoothing = label_smoothing,
-                  .dtype = dtype,
-                  .first_class = first_class,
-                  .classes = classes.value_or(length),
-                  .is_shard = classes.has_value()};
+  const Loss loss{input,        target,      given(weight) ? weight : std::nullopt,
+                  ignore_index, reduction,   label_smoothing,
+                  dtype,        first_class, classes.value_or(length)};
   TORCH_CHECK_VALUE(
       holds(first_class.sym_ge(0)) && holds(first_class.sym_le(loss.classes - length)), check.op,
       ": first_class ", first_class, " and the input's ", length, " classes do not fit in classes ",

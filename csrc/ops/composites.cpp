@@ -17,15 +17,16 @@ bool may_be_differentiated(const Tensor& tensor) {
 
 // logits * scale, where neither a hidden entry nor an infinite one gives the scale a NaN.
 Tensor scale_logits(const Tensor& logits, const Tensor& scale, const Softmax& call) {
-  const bool is_learned = may_be_differentiated(scale),
-             preserve = call.memory_format == MemoryFormat::Preserve;
+  const bool is_learned = may_be_differentiated(scale);
   if (!is_learned && !call.options.load.is_masked()) return logits * scale;
   if (has_host_values(logits)) {
     if (Tensor product = logits * scale; is_known_finite(product)) return product;
   }
   Tensor visible = formulas::hide(logits, call.options.load, 0);
   // A product takes the layout of its first factor, where hide() takes the mask's.
-  if (preserve && !visible.is_same(logits)) visible = at::ones_like(logits) * visible;
+  if (call.memory_format == MemoryFormat::Preserve && !visible.is_same(logits)) {
+    visible = at::ones_like(logits) * visible;
+  }
   if (!is_learned) return visible * scale;
   // An infinite logit has no probability to gain or lose.
   const Tensor infinite = visible.isinf();
@@ -88,7 +89,8 @@ Tensor cross_entropy(const Tensor& input, const Tensor& target, const optional<T
                        target.sym_size(0) == 1;
   return std::get<0>(ops::loss_forward(
       readable_as(input, result_dtype), wrapped ? target.squeeze(0) : target, weight, ignore_index,
-      check_reduction(reduction), label_smoothing, result_dtype, 0, {}));
+      check_choice("cross_entropy", "reduction", reduction, {"none", "mean", "sum"}),
+      label_smoothing, result_dtype, 0, {}));
 }
 
 const Kernels composites(kComposite, [](torch::Library& library) {

@@ -7,13 +7,12 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 
-#include <limits>
 #include <numbers>
 
 namespace softmax_ext::formulas {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kInfinity = INFINITY;
 
 Tensor row_sum(const Tensor& values, const Options& options) {
   return values.sum(members(options.dims), /*keepdim=*/true);
@@ -66,8 +65,7 @@ struct Targets {
   explicit Targets(const Loss& loss) {
     const int64_t dim = loss.class_dim();
     TORCH_CHECK_NOT_IMPLEMENTED(
-        loss.classes == loss.input.sym_size(dim),
-        "cross_entropy: part of the classes has only the fused first derivative");
+        !loss.is_shard(), "cross_entropy: part of the classes has only the fused first derivative");
     const auto options = loss.input.options().dtype(compute_type(loss.dtype));
     const Tensor weight =
         loss.weight ? loss.weight->to(options) : at::ones_symint({loss.classes}, options);

@@ -33,4 +33,10 @@ std::pair<Tensor, Tensor> reduce_losses(const Tensor& losses, const Tensor& weig
 // The gradient of each row's loss, in the compute type. It has one element, or one a row.
 Tensor row_gradient(const Tensor& grad, const Tensor& divisor, const Loss& loss);
 
+// SoftmaxOutput's gradient: grad_scale * (p - target) / divisor, and with `out_grad` times `head`.
+// `saved` is p, or with
+// `is_data` the data. Classes are int64.
+Tensor label_gradient(const Tensor& head, const Tensor& saved, bool is_data, const Tensor& label,
+                      const LabelRule& rule);
+
 }  // namespace softmax_ext::formulas

@@ -74,9 +74,9 @@ Tensor Lines::regrouped(ScalarType dtype) const {
   return at::empty_permuted(lead_.sizes(), order, lead_.options().dtype(dtype));
 }
 
-cpu::Operand Lines::operand(const Tensor& tensor) const {
+cpu::Operand Lines::operand(const Tensor& tensor, int64_t step) const {
   // Asking for a mutable pointer would make a lazily cloned input copy itself.
-  cpu::Operand operand{const_cast<void*>(tensor.const_data_ptr()), tensor.scalar_type(), {}, 1};
+  cpu::Operand operand{const_cast<void*>(tensor.const_data_ptr()), tensor.scalar_type(), {}, step};
   const IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
   for (int64_t dim = std::ssize(sizes) - lead_.dim(); dim < std::ssize(sizes); ++dim) {
     operand.strides.push_back(dim < 0 || sizes[dim] == 1 ? 0 : strides[dim]);
@@ -88,12 +88,6 @@ cpu::Operand Lines::line_operand(const Tensor& tensor) const {
   cpu::Operand values = operand(tensor);
   const auto first = values.strides.begin();
   std::rotate(first, first + 1, first + 1 + std::countr_zero(dims_));
-  return values;
-}
-
-cpu::Operand Lines::constant_operand(const Tensor& tensor) const {
-  cpu::Operand values = operand(tensor);
-  values.step = 0;
   return values;
 }
 

@@ -39,10 +39,9 @@ class Lines {
   Tensor regrouped(ScalarType dtype) const;
 
   // A tensor that broadcasts to the lead, or one with an element a line, in the lead's dims.
-  cpu::Operand operand(const Tensor& tensor) const;
+  // arrange() finds the step, unless lines have one element: then `step` stands.
+  cpu::Operand operand(const Tensor& tensor, int64_t step = 1) const;
   cpu::Operand line_operand(const Tensor& tensor) const;
-  // A tensor that broadcasts to the lead and is constant along each line.
-  cpu::Operand constant_operand(const Tensor& tensor) const;
   // The position in the lead's last dim but one.
   cpu::Operand query_index() const;
 

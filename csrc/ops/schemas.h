@@ -4,8 +4,6 @@
 
 #include <ATen/core/Reduction.h>
 
-#include <tuple>
-
 #include "ops/op.h"
 #include "ops/tensors.h"
 
@@ -70,6 +68,57 @@ void check_tensor_scale(const Softmax& call, const Tensor& scale);
 // Whether a tensor that broadcasts to the input is constant along `dims`, by its shape alone.
 bool has_one_value_a_row(const Tensor& tensor, const Tensor& input, DimSet dims);
 
+// ---- Cross-entropy.
+
+struct Loss {
+  const Tensor &input, &target;
+  optional<Tensor> weight;
+  int64_t ignore_index, reduction;
+  double smoothing;
+  ScalarType dtype;
+  SymInt first_class, classes;
+
+  int64_t class_dim() const { return input.dim() > 1; }
+  bool is_shard() const { return classes != input.sym_size(class_dim()); }
+  bool has_probabilities() const { return target.is_floating_point(); }
+  // The input's shape without its class dim.
+  c10::SymDimVector row_sizes() const;
+};
+
+struct LossBackward {
+  const Tensor &grad, &stats, &divisor;
+  Loss loss;
+};
+
+// The loss, each row's peak and log-sum, and what a mean divides by.
+using LossResults = std::tuple<Tensor, Tensor, Tensor>;
+
+Loss check_loss(const Tensor& input, const Tensor& target, const optional<Tensor>& weight,
+                int64_t ignore_index, int64_t reduction, double label_smoothing, ScalarType dtype,
+                SymInt first_class, optional<SymInt> classes);
+LossBackward check_loss_backward(const Tensor& grad, const Tensor& input, const Tensor& target,
+                                 const optional<Tensor>& weight, const Tensor& stats,
+                                 const Tensor& divisor, int64_t ignore_index, int64_t reduction,
+                                 double label_smoothing, SymInt first_class,
+                                 optional<SymInt> classes);
+
+// ---- MXNet's SoftmaxOutput.
+
+enum Normalization : int64_t { kNull, kBatch, kValid };
+
+// How the gradient comes from a label. That holds probabilities in the shape of the data, or else
+// classes, and lacks their `dim`. The first `batch_dims` dims are vmap's, and are normalised apart.
+struct LabelRule {
+  int64_t dim, batch_dims;
+  double grad_scale;
+  int64_t ignore_label;
+  bool use_ignore;
+  int64_t normalization;
+  double smooth_alpha;
+  bool out_grad;
+};
+
+// ---- The ops.
 namespace ops {
 
 // `Scalar`, unlike `float`, refuses a 0-d tensor, which then finds the `tensor_scale` overload.
@@ -141,45 +190,6 @@ inline const StructOp<Tensor, unpack_logits> logits(
     "_logits",
     "(Tensor input, ScalarType dtype, Scalar? scale, Tensor? mask, bool is_causal) -> Tensor");
 
-}  // namespace ops
-
-// ---- Cross-entropy.
-
-struct Loss {
-  const Tensor &input, &target;
-  optional<Tensor> weight;
-  int64_t ignore_index, reduction;
-  double smoothing;
-  ScalarType dtype;
-  SymInt first_class, classes;
-  bool is_shard;  // The caller gave `classes`, so the input may hold only some.
-
-  int64_t class_dim() const { return input.dim() > 1; }
-  bool has_probabilities() const { return target.is_floating_point(); }
-  // The input's shape without its class dim.
-  c10::SymDimVector row_sizes() const;
-};
-
-struct LossBackward {
-  const Tensor &grad, &stats, &divisor;
-  Loss loss;
-};
-
-// The loss, each row's peak and log-sum, and what a mean divides by.
-using LossResults = std::tuple<Tensor, Tensor, Tensor>;
-
-int64_t check_reduction(std::string_view reduction);
-Loss check_loss(const Tensor& input, const Tensor& target, const optional<Tensor>& weight,
-                int64_t ignore_index, int64_t reduction, double label_smoothing, ScalarType dtype,
-                SymInt first_class, optional<SymInt> classes);
-LossBackward check_loss_backward(const Tensor& grad, const Tensor& input, const Tensor& target,
-                                 const optional<Tensor>& weight, const Tensor& stats,
-                                 const Tensor& divisor, int64_t ignore_index, int64_t reduction,
-                                 double label_smoothing, SymInt first_class,
-                                 optional<SymInt> classes);
-
-namespace ops {
-
 inline const Op<Tensor(const Tensor&, const Tensor&, const optional<Tensor>&, int64_t,
                        std::string_view, double, optional<ScalarType>)>
     cross_entropy("cross_entropy",
@@ -198,8 +208,6 @@ inline const StructOp<Tensor, check_loss_backward> loss_backward(
     "(Tensor grad, Tensor input, Tensor target, Tensor? weight, Tensor stats, Tensor divisor, "
     "int ignore_index, int reduction, float label_smoothing, SymInt first_class=0, "
     "SymInt? classes=None) -> Tensor");
-
-// ---- MXNet's SoftmaxOutput.
 
 inline const Op<Tensor(const Tensor&, const Tensor&, double, double, bool, bool, bool,
                        std::string_view, bool, double)>

@@ -69,4 +69,8 @@ bool has_python_type(const Tensor& tensor, std::string_view name);
 void check_storage(const char* op, const char* name, const Tensor& tensor);
 void check_not_nested(const char* op, const char* name, const Tensor& tensor);
 
+// The index of a string argument among its choices.
+int64_t check_choice(const char* op, const char* name, std::string_view value,
+                     const std::array<const char*, 3>& choices);
+
 }  // namespace softmax_ext

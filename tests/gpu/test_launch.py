@@ -122,3 +122,7 @@ def test_rows_with_gaps_are_read_where_they_lie(gpu, cut):
     softmax, _, loss, loss_backward = (call.args[2:] for call in run.call_args_list)
     read = softmax[1], loss[0], loss_backward[0]
     assert [tensor.data_ptr() for tensor in read] == [logits.data_ptr()] * 3
+
+
+def test_columns_with_gaps_between_their_matrices_are_found(gpu):
+    verify_softmax(ext.softmax, torch.randn(6, 37, 19, device=gpu)[::2], 1)

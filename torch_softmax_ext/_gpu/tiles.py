@@ -185,7 +185,9 @@ def divide_by(number: tl.tensor, divisor: Divisor) -> tl.tuple:
         quotient = number // divisor.value
     else:
         product = tl.umulhi(number.to(tl.uint32) * 2, divisor.reciprocal.to(tl.uint32))
-        quotient = (product >> (divisor.reciprocal >> 32).to(tl.uint32)).to(tl.int32)
+        # Unsigned, or the interpreter would take the multiplier's top bit for a sign.
+        shift = divisor.reciprocal.to(tl.uint64) >> 32
+        quotient = (product >> shift.to(tl.uint32)).to(tl.int32)
     return quotient, number - quotient * divisor.value
 
 
