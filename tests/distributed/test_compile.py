@@ -56,6 +56,14 @@ def test_a_compiled_masked_softmax_is_right(mesh, splits):
     verify_softmax(False, input, mask=torch.rand(9) < 0.8, is_causal=True, wrap=compiled)
 
 
+@each_layout((PAIR, [0]), (PAIR, [1]))
+@on_ranks
+def test_a_scale_with_one_value_a_row_is_right_compiled_or_not(mesh, splits):
+    input, scale = shard(torch.randn(7, 9), mesh, splits), torch.randn(7, 1)
+    verify_softmax(False, input, scale=scale)
+    verify_softmax(False, input, scale=scale, wrap=compiled)
+
+
 @each_layout((SQUARE, [0, 1]))
 @on_ranks
 def test_a_compiled_loss_is_right_and_has_no_collective_backward(mesh, splits):
