@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from . import attention, spellings, views
-from .nodes import always_equal, example, is_plain, operands
+from .nodes import always_equal, example, is_supported_tensor, operands
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +94,9 @@ class Baseline:
         return not (
             is_kept
             and always_equal(example(base).numel(), example(call.logits).numel())
-            and not any(is_plain(node) and example(node).requires_grad for node in others)
+            and not any(
+                is_supported_tensor(node) and example(node).requires_grad for node in others
+            )
             and not any(example(other).requires_grad for other in call.others)
             and (call.is_loss or all(map(self._is_boundary, consumers)))
         )
@@ -144,7 +146,7 @@ class Baseline:
 
 
 def _is_product(node: Node) -> bool:
-    return spellings.target(node) in spellings.PRODUCT and is_plain(node)
+    return spellings.target(node) in spellings.PRODUCT and is_supported_tensor(node)
 
 
 def _is_reduced_later(node: Node) -> bool:
@@ -152,7 +154,7 @@ def _is_reduced_later(node: Node) -> bool:
     return any(
         (_is_product(later) or example(later).ndim == 0) and _is_live(later)
         for later in _descendants(node)
-        if is_plain(later) and example(later).requires_grad
+        if is_supported_tensor(later) and example(later).requires_grad
     )
 
 

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from . import casts, steps
 from .fusion import Fusion
-from .nodes import always_equal, example, is_plain, only_reader
+from .nodes import always_equal, example, is_supported_tensor, only_reader
 
 
 def cast_before(fusion: Fusion) -> Fusion | None:
@@ -78,7 +78,7 @@ def _can_mask(fusion: Fusion, logits: Node, mask: Node) -> bool:
         fusion.mask is None
         and fusion.scale is None
         and fuses_masks(fusion)
-        and is_plain(mask)
+        and is_supported_tensor(mask)
         and example(mask).device == example(logits).device
         and _can_load(fusion, logits)
     )

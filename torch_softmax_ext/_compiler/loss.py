@@ -11,7 +11,7 @@ from torch.nn import _reduction
 
 from . import casts, nodes, safety, spellings, steps
 from .baseline import Call
-from .nodes import always_equal, example, is_plain
+from .nodes import always_equal, example, is_supported_tensor
 
 logger = logging.getLogger(__name__)
 
@@ -83,13 +83,13 @@ def _read(node: Node) -> _Loss | None:
         loss = steps.call_with_arguments(_aten, node)
     else:
         return None
-    return loss if loss and is_plain(node) and _is_supported(loss) else None
+    return loss if loss and is_supported_tensor(node) and _is_supported(loss) else None
 
 
 def _is_supported(loss: _Loss) -> bool:
     tensors = [loss.input, loss.target] + ([loss.weight] if loss.weight else [])
     return (
-        all(map(is_plain, tensors))
+        all(map(is_supported_tensor, tensors))
         and (example(loss.target).dtype == torch.int64 or example(loss.target).is_floating_point())
         and not any(isinstance(option, Node) for option in loss.options.values())
         and 0 <= loss.options["label_smoothing"] <= 1

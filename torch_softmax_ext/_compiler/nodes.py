@@ -25,7 +25,7 @@ def example(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
-def is_plain(argument: object) -> bool:
+def is_supported_tensor(argument: object) -> bool:
     """Whether an argument is an ordinary tensor on a device that has kernels here."""
     if not isinstance(argument, Node) or _DISTRUSTED in argument.meta:
         return False

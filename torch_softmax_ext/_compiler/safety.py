@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from . import spellings, steps
-from .nodes import example, is_plain, only_reader, operands
+from .nodes import example, is_supported_tensor, only_reader, operands
 
 
 def chain_writes(graph: Graph) -> None:
@@ -54,7 +54,7 @@ def may_be_returned(node: Node) -> bool:
 
 
 def may_alias(first: Node, second: Node) -> bool:
-    if is_plain(first) and is_plain(second):
+    if is_supported_tensor(first) and is_supported_tensor(second):
         return _storage(first) == _storage(second)
     return _holds_tensor(first) and _holds_tensor(second)
 

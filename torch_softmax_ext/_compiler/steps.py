@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from . import spellings
-from .nodes import example, is_plain, only_reader
+from .nodes import example, is_supported_tensor, only_reader
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -66,12 +66,12 @@ class Slice(Step): ...
 
 def read(node: Node | None) -> Step | None:
     """The step that a node takes from one plain tensor to another, if it is a known one."""
-    if node is None or not is_plain(node):
+    if node is None or not is_supported_tensor(node):
         return None
     called = spellings.target(node)
     reader = next((reader for names, reader in _READERS if called in names), None)
     step = call_with_arguments(reader, node) if reader else None
-    if step is None or not is_plain(step.input):
+    if step is None or not is_supported_tensor(step.input):
         return None
     before, after = example(step.input), example(node)
     if before.device != after.device or before.dtype not in FLOATS:
@@ -133,7 +133,7 @@ def _own_softmax(
 
 def _over(input: Node, dim: Any, **options: Any) -> Step | None:
     dims = dim if isinstance(dim, list | tuple) else [dim]
-    if not is_plain(input) or not all(isinstance(dim, int) for dim in dims):
+    if not is_supported_tensor(input) or not all(isinstance(dim, int) for dim in dims):
         return None
     rank = max(example(input).ndim, 1)
     return Softmax(input, tuple(sorted(dim % rank for dim in dims)), **options)
@@ -159,7 +159,7 @@ def _neg(node: Node, input: Node) -> Step:
 
 
 def _add(node: Node, input: Any, other: Any) -> Step | None:
-    return Add(input, other) if is_plain(other) else None
+    return Add(input, other) if is_supported_tensor(other) else None
 
 
 def _masked_fill(node: Node, input: Node, mask: Node, value: Any) -> Step | None:
@@ -191,7 +191,7 @@ def _cast(node: Node, input: Node, *_: Any, **options: Any) -> Step | None:
 
 
 def _permute(node: Node, input: Node, *args: Any, **kwargs: Any) -> Step | None:
-    if not is_plain(input) or node.all_input_nodes != [input]:
+    if not is_supported_tensor(input) or node.all_input_nodes != [input]:
         return None
     # Each stride of the probe is its dim's number, so torch itself parses and wraps the dims.
     rank = example(input).ndim

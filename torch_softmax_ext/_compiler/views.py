@@ -3,7 +3,7 @@
 from torch.fx import Node
 
 from . import safety, spellings
-from .nodes import example, is_plain, operands, readers
+from .nodes import example, is_supported_tensor, operands, readers
 
 
 def base(node: Node) -> Node:
@@ -35,4 +35,8 @@ def _is_view(node: Node, operand: Node) -> bool:
 
 
 def _shares(first: Node, second: Node) -> bool:
-    return is_plain(first) and is_plain(second) and safety.may_alias(first, second)
+    return (
+        is_supported_tensor(first)
+        and is_supported_tensor(second)
+        and safety.may_alias(first, second)
+    )
