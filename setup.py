@@ -20,7 +20,17 @@ SUPPORTED_TORCH = "torch>=2.11"
 # No product is fused unasked: x * scale - peak must round twice.
 FLAGS = ["-std=c++20", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-fno-plt", "-Wno-psabi"]
 
-KERNELS = sorted(Path("csrc").glob("cpu/*.cpp"))
+# gcc interleaves independent exponentials, and keeps large closures in registers, only when asked.
+GCC_TUNING = [
+    "-O3",
+    "-fschedule-insns",
+    "-fsched-pressure",
+    "--param=sra-max-scalarization-size-Ospeed=4096",
+]
+# Clang's `flatten` inlines just one level of calls.
+CLANG_TUNING = ["-O3", "-mllvm", "-inline-threshold=2000"]
+
+KERNELS = sorted(Path("csrc").glob("cpu/*/*.cpp"))
 OTHER_SOURCES = sorted({*Path("csrc").rglob("*.cpp")} - {*KERNELS})
 
 # The kernels are compiled once for each of these. The baseline is linked first, so that the linker
@@ -114,7 +124,7 @@ class BuildExtension(build_ext):
         folder = Path("build", f"{sysconfig.get_config_var('SOABI')}-torch-{release}")
         # No OpenMP library is linked, so the calls resolve to the one that torch has loaded.
         # gcc takes its own intrinsics for uninitialised, in thousands of warnings.
-        gcc_flags = ["-fopenmp", "-Wno-maybe-uninitialized"] if is_gcc else []
+        gcc_flags = ["-fopenmp", "-Wno-uninitialized", "-Wno-maybe-uninitialized"] if is_gcc else []
         includes = ["-iquote", str(folder), "-iquote", "csrc", "-isystem", str(torch / "include")]
         includes += ["-isystem", sysconfig.get_path("include")]
         ninja = Ninja(folder, [*compiler, *FLAGS, *gcc_flags, *includes])
@@ -126,11 +136,12 @@ class BuildExtension(build_ext):
             flags += ["-include", header.name]
         objects = [ninja.add(f"{source}.o", source, flags, precompiled) for source in OTHER_SOURCES]
 
-        # gcc interleaves independent exponentials only when asked to.
-        schedule = ["-fschedule-insns", "-fsched-pressure"] if is_gcc else []
         for name, instructions in CAPABILITIES.items():
             macros = [f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}"]
-            flags = ["-O3", *schedule, *macros, *instructions]
+            # The x86-64 baseline has no real vectors to tune, and would take twice as long.
+            is_emulated = len(CAPABILITIES) > 1 and not instructions
+            tuning = ["-O2"] if is_emulated else GCC_TUNING if is_gcc else CLANG_TUNING
+            flags = [*tuning, *macros, *instructions]
             objects += [ninja.add(f"{name}/{source}.o", source, flags) for source in KERNELS]
         ninja.run()
 

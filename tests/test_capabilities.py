@@ -10,6 +10,7 @@ CAPABILITIES = ["DEFAULT", "AVX2", "AVX512"]
 VALUE_TESTS = [
     "accuracy",
     "attention",
+    "cpu_plans",
     "cross_entropy",
     "generated",
     "layouts",

@@ -257,3 +257,17 @@ def test_transposed_logits_may_have_a_size_that_depends_on_data():
     input = torch.randn(4, 3, 5)
     compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(compiled(input), loss(input))
+
+
+def test_a_program_exported_with_a_constant_scale_can_learn_it():
+    class Attention(torch.nn.Module):
+        def forward(self, x, scale, keep):
+            return ext.log_softmax(x, scale=scale, mask=keep)
+
+    x, keep = torch.tensor([[17, 0, -torch.inf]] * 4), torch.tensor([True, True, False])
+    scale = torch.ones(4, 1)
+    program = torch.export.export(Attention(), (x, scale, keep)).run_decompositions().module()
+    output = program(x, scale.requires_grad_(), keep)
+    (gradient,) = torch.autograd.grad(output[:, 1].sum(), scale)
+    assert output[0, 0].item() == pytest.approx(-4.14e-8, rel=1e-3)
+    torch.testing.assert_close(gradient, torch.full((4, 1), -17.0))

@@ -1,4 +1,4 @@
-"""Plain CPU rows, whose segments are summed and written in an order that varies with the call."""
+"""Pipelined CPU rows, whose segments go in an order that varies with the call."""
 
 import math
 from functools import partial
@@ -115,8 +115,8 @@ def test_a_scale_and_a_float_mask_are_accurate(mask_shape, length, dtype):
         grad[1, 0, 0, 5] = math.nan  # in a row that is empty, and so has no gradient
     expected = verify_softmax(ext.softmax, input, grad=grad, scale=-0.3, mask=mask)
     call = partial(ext.softmax, scale=-0.3, mask=None if mask is None else mask.double())
-    staged = value_and_gradient(call, restrided(input, step=2), restrided(grad, step=2))
-    assert_identical(staged, expected)
+    packed = value_and_gradient(call, restrided(input, step=2), restrided(grad, step=2))
+    assert_identical(packed, expected)
 
 
 @pytest.mark.parametrize("length", [3 * min(SEGMENTS) + 7, KEPT + 77])

@@ -1,7 +1,7 @@
-"""Both sides of every threshold between the CPU kernels' paths, as csrc/cpu/tuning.h has them now.
+"""Sizes around each constant of csrc/cpu/tuning.h, which also shape the loops inside one plan.
 
 A constant may bound a row's length, a column's, the inner size or a count of rows, so each is tried
-as all four. The GPU's thresholds are tested under gpu/.
+as all four. test_cpu_plans.py finds where the plan changes, and the GPU's tests are under gpu/.
 """
 
 from itertools import product
@@ -104,8 +104,8 @@ def test_each_way_of_sharing_long_rows_among_threads_is_accurate(set_threads, th
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
-def test_every_size_of_band_is_accurate(function, dtype):
-    for length in range(1, CONSTANTS["kMaxBandBytes"] // 4 + 2):
+def test_every_size_that_is_held_in_registers_is_accurate(function, dtype):
+    for length in range(1, CONSTANTS["kMaxRegisterBytes"] // 4 + 2):
         for shape in [(37, length), (2, 20, length)] + [(2, length, 19)] * (length < 20):
             verify_softmax(function, torch.randn(shape, dtype=dtype) * 3, 1)
 

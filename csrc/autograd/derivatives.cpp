@@ -79,7 +79,13 @@ Tensor softmax(DispatchKeySet keys, auto... arguments) {
   if (!is_differentiated(arguments...)) return Op.below_autograd(keys, arguments...);
   const Softmax call = Op.unpack(arguments...);
   // A graph that was traced with a constant scale may be run with a learned one.
-  if (is_differentiated(call.options.load.row_scale)) return formulas::softmax(call);
+  if (const auto& [dims, dtype, log, load] = call.options; is_differentiated(load.row_scale)) {
+    const auto& [scale, mask, is_causal, safe, row_scale] = load;
+    const auto all = std::tuple(call.input, members(dims), dtype, row_scale, mask, is_causal, safe,
+                                call.memory_format);
+    return log ? std::apply(ops::log_softmax_tensor_scale, all)
+               : std::apply(ops::softmax_tensor_scale, all);
+  }
   Tensor output = Op.below_autograd(keys, arguments...);
   record_softmax(output, call);
   return output;

@@ -10,6 +10,7 @@
 
 #include <span>
 
+#include "cpu/plan.h"
 #include "ops/backend.h"
 
 namespace softmax_ext {
@@ -135,11 +136,26 @@ PyMethodDef entries[] = {entry<ops::softmax, ops::softmax_tensor_scale>("softmax
                          entry<ops::softmax_output>("softmax_output"),
                          {}};
 
+// For tests: how this thread's latest call ran on the CPU.
+py::dict last_cpu_plan() {
+  using namespace py::literals;
+  const cpu::Plan& plan = cpu::last_plan();
+  constexpr const char* kSchedules[] = {"in registers", "in tiles", "pipelined"};
+  constexpr const char* kKept[] = {"nowhere", "in result", "in scratch", "in ring"};
+  return py::dict("schedule"_a = kSchedules[int(plan.schedule)], "rows"_a = plan.rows,
+                  "is_short"_a = plan.is_short, "may_pack"_a = plan.may_pack,
+                  "streams"_a = plan.streams, "prefetches"_a = plan.prefetches,
+                  "kept"_a = kKept[int(plan.kept)], "tiles"_a = plan.tiles > 1,
+                  "blocks"_a = plan.block_dim >= 0, "chunks"_a = plan.chunks.parts() > 1,
+                  "segments"_a = plan.segments.parts() > 1, "shares_chunks"_a = plan.shares_chunks);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module, pybind11::mod_gil_not_used()) {
   if (PyModule_AddFunctions(module.ptr(), entries) < 0) throw pybind11::error_already_set();
   module.def("cpu_capability", cpu_capability);
+  module.def("last_cpu_plan", last_cpu_plan);
   module.def("interpreting", [] { return interpreting.load(); });
   module.def("set_interpret", [](bool enabled) { return interpreting.exchange(enabled); });
   module.def("resolve_safe", resolve_safe);

@@ -71,18 +71,6 @@ optional<Tensor> readable_scale(const Lines& lines, const optional<Tensor>& scal
   return at::empty_like(rows, scale->scalar_type()).copy_(*scale);
 }
 
-void launch_softmax(const Lines& lines, const Tensor& result, const Tensor& source,
-                    const optional<Tensor>& grad, const Options& options) {
-  const auto& [scale, mask, is_causal, safe, row_scale] = options.load;
-  auto query = is_causal ? optional(lines.query_index()) : std::nullopt;
-  const auto settings = [&, safe = safe] {
-    return std::tuple(strides_of(query), options.log, safe);
-  };
-  launch("softmax", lines, pointer_to(query), settings, std::tuple(scale ? scale->toDouble() : 1),
-         walked(lines, result), walked(lines, source), walked(lines, grad), walked(lines, mask),
-         walked(lines, readable_scale(lines, row_scale, result, options.dims), /*step=*/0));
-}
-
 void launch_loss(const char* launcher, const Lines& lines, const LossTensors& tensors,
                  const Loss& loss, auto setting, auto... own) {
   const auto& [input, target, weight, stats] = tensors;
@@ -115,14 +103,16 @@ class GpuBackend final : public Backend {
 
   bool masks_any_dim() const override { return false; }
 
-  void softmax(const Lines& lines, const Tensor& output, const Tensor& input,
-               const Options& options) const override {
-    launch_softmax(lines, output, input, {}, options);
-  }
-
-  void softmax_backward(const Lines& lines, const Tensor& result, const Tensor& grad,
-                        const Tensor& output, const Options& options) const override {
-    launch_softmax(lines, result, output, grad, options);
+  void softmax(const Lines& lines, const Tensor& result, const Tensor& source,
+               const optional<Tensor>& grad, const Options& options) const override {
+    const auto& [scale, mask, is_causal, safe, row_scale] = options.load;
+    auto query = is_causal ? optional(lines.query_index()) : std::nullopt;
+    const auto settings = [&, safe = safe] {
+      return std::tuple(strides_of(query), options.log, safe);
+    };
+    launch("softmax", lines, pointer_to(query), settings, std::tuple(scale ? scale->toDouble() : 1),
+           walked(lines, result), walked(lines, source), walked(lines, grad), walked(lines, mask),
+           walked(lines, readable_scale(lines, row_scale, result, options.dims), /*step=*/0));
   }
 
   std::pair<Tensor, Tensor> cross_entropy(const Lines& lines, const LossTensors& tensors,

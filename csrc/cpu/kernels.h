@@ -27,31 +27,32 @@ struct Operand {
   int64_t step;
 };
 
-// What turns an input into logits.
-struct Masking {
+// The options of the load step, which turn an input into logits.
+struct Load {
   double scale = 1;
-  std::optional<Operand> mask;   // Booleans keep entries, and floats are added.
-  std::optional<Operand> query;  // Causal: a line sees its elements up to dot(index, strides).
-  bool safe = false;             // A line of only -inf gives zeros, not NaN.
+  std::optional<Operand> scales;  // In its place, one for each line, of the compute type.
+  std::optional<Operand> mask;    // Booleans keep entries, and floats are added.
+  std::optional<Operand> query;   // Causal: a line sees its elements up to dot(index, strides).
+  bool safe = false;              // A line of only -inf gives zeros, not NaN.
 
   bool has_boolean_mask() const { return mask && mask->dtype == c10::kBool; }
   bool hides() const { return query || has_boolean_mask(); }
-  bool is_plain() const { return scale == 1 && !mask && !query && !safe; }
+  bool has_options() const {
+    // A structured binding stops compiling when an option is added.
+    const auto& [scale, scales, mask, query, safe] = *this;
+    return scale != 1 || scales || mask || query || safe;
+  }
 };
 
+// The backward pass has a `grad`, and its `source` is the forward pass's result.
 struct Softmax {
   Shape shape;
-  Operand output, input;
-  Masking masking;
+  Operand result, source;
+  std::optional<Operand> grad;
+  Load load;
   bool log;
 };
-
-struct SoftmaxBackward {
-  Shape shape;
-  Operand result, grad, output;
-  Masking masking;
-  bool log;
-};
+struct SoftmaxBackward : Softmax {};
 
 // The lines hold the classes from `first_class` on, of `classes` in all. `peaks`, `log_sums`, class
 // targets and the per-line operands of the two structs below have one element a line.
@@ -62,6 +63,10 @@ struct Loss {
   int64_t ignore_index;
   double smoothing;
   int64_t first_class, classes;
+
+  bool has_classes() const { return target.dtype == c10::kLong; }
+  // Whether the targets put mass on more than one class of a line.
+  bool is_spread() const { return !has_classes() || smoothing != 0; }
 };
 
 // Over all the lines.
@@ -88,7 +93,7 @@ struct Copy {
   Operand result, source;
 };
 
-// The sources in this folder are compiled once for each of these, into a namespace of that name.
+// The sources in the folders below are compiled once for each of these, into its own namespace.
 #define SOFTMAX_EXT_DECLARE_KERNELS(capability) \
   namespace capability {                        \
   void run(const Softmax&);                     \

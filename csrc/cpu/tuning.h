@@ -18,27 +18,25 @@ inline constexpr int64_t kCrowdingBytes = 1024;
 // A tile's input and output share a 32 KB L1 cache with its statistics.
 inline constexpr int64_t kTileBytes = 12 << 10;
 
-// Bands prefetch in just one of their passes, so smaller tiles keep memory busier.
-inline constexpr int64_t kBandTileBytes = 8 << 10;
+// Strips in registers prefetch in just one pass, so smaller tiles keep memory busier.
+inline constexpr int64_t kRegisterTileBytes = 8 << 10;
 
 // These bound a tile's statistics, which live on the stack. A row's are a whole vector at first,
-// unless it is taken as a band. The lines are 512, and a vector's worth that the last tile may add.
+// unless it is in registers. The lines are 512, and a vector's worth that the last tile may add.
 inline constexpr int64_t kMaxTileLines = 528;
 inline constexpr int64_t kMaxTileRows = 128;
 
 // Rows of fewer vectors leave so many lanes empty that transposing them is cheaper.
 inline constexpr int64_t kMinRowVectors = 2;
 
-// Plain rows are bands from one vector on. Log-softmax folds each three times, so it needs this
-// many elements too.
+// With no options, rows are held in registers from one vector on. Log-softmax folds each three
+// times, so it needs this many elements too.
 inline constexpr int64_t kMinLogRowLength = 16;
 
-// Strands of so few vectors, and rows of so few bytes as well, are taken whole, as bands. Each size
+// Strips of so few vectors, and rows of so few bytes as well, are held in registers. Each size
 // adds to the time of the build.
-inline constexpr int64_t kMaxBandVectors = 16;
-inline constexpr int64_t kMaxBandBytes = 512;
-// Where at::vec only emulates vectors, more would take minutes to compile.
-inline constexpr int64_t kMaxEmulatedBandVectors = 2;
+inline constexpr int64_t kMaxRegisterVectors = 16;
+inline constexpr int64_t kMaxRegisterBytes = 512;
 
 // Interleaved elements of another dtype are converted this many vectors at a time, on the stack.
 inline constexpr int64_t kConvertedVectors = 128;
@@ -46,15 +44,13 @@ inline constexpr int64_t kConvertedVectors = 128;
 // Columns too few for a vector stay columns up to this length, with a small matrix in each lane.
 inline constexpr int64_t kMaxMatrixLength = 32;
 
-// Columns are read in runs long enough for the hardware to stream. A gradient keeps no exponentials
-// in cache, so its runs can be longer still.
+// Columns are read in runs long enough for the hardware to stream.
 inline constexpr int64_t kColumnRunBytes = 1024;
-inline constexpr int64_t kLightColumnRunBytes = 2048;
 
-// Staging several blocks of lines together pays once this many fit in a tile. It takes more for a
-// gradient, which has no exponentials that are staged in any case.
+// Packing several blocks of lines together pays once this many fit in a tile. A gradient needs
+// more, since without blocks it would use no scratch at all.
 inline constexpr int64_t kMinBlocks = 3;
-inline constexpr int64_t kMinLightBlocks = 6;
+inline constexpr int64_t kMinGradientBlocks = 6;
 
 // Columns up to this length find their targets by comparing vectors, not line by line.
 inline constexpr int64_t kMaxComparedClasses = 32;
@@ -68,7 +64,7 @@ inline constexpr int64_t kMinColumnRun = 16;
 inline constexpr int64_t kChunkBytes = 32 << 10;
 
 // For a gradient, a row's chunk need only stay in L2.
-inline constexpr int64_t kLightChunkBytes = 64 << 10;
+inline constexpr int64_t kGradientChunkBytes = 64 << 10;
 
 // Columns go in chunks of this length, whose tile stays in the L2 cache. It is kSumBlock squared,
 // so a sum errs by at most 16 eps.
@@ -88,10 +84,10 @@ inline constexpr int64_t kSegmentBytes = 16 << 10;
 inline constexpr int64_t kKeptSegmentBytes = 4 << 10;
 
 // A few rows of twice this size or more repay sharing among threads, in chunks of it. It is also
-// the size of a tile that has statistics.
+// the size of a loss's tile.
 inline constexpr int64_t kSharedBytes = 128 << 10;
 
-// Softmax does so little for each row that the pipeline beats bands above this size.
+// Softmax does so little for each row that the pipeline beats registers above this size.
 inline constexpr int64_t kUnpipelinedBytes = 256;
 
 // A loss only sums its rows, and shorter ones do as well in tiles.
@@ -133,6 +129,9 @@ inline constexpr int64_t kMinThreadRunBytes = 256;
 
 // With more tiles a thread than this, an uneven share costs less than splitting each tile.
 inline constexpr int64_t kTilesPerThread = 4;
+
+// Columns up to this size in all are probably in cache, where prefetching them only costs.
+inline constexpr int64_t kCachedBytes = 2 << 20;
 
 // A result is streamed if it and its inputs overflow the last cache, and each thread's share its
 // own caches too. A run's ends are slow to stream, so runs must have some length.

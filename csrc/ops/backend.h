@@ -37,10 +37,9 @@ class Backend {
   // always is for causality.
   virtual bool masks_any_dim() const = 0;
 
-  virtual void softmax(const Lines& lines, const Tensor& output, const Tensor& input,
-                       const Options& options) const = 0;
-  virtual void softmax_backward(const Lines& lines, const Tensor& result, const Tensor& grad,
-                                const Tensor& output, const Options& options) const = 0;
+  // With a `grad` this is the backward pass, and `source` is the forward pass's result.
+  virtual void softmax(const Lines& lines, const Tensor& result, const Tensor& source,
+                       const optional<Tensor>& grad, const Options& options) const = 0;
 
   // Fills `stats`, and returns the loss, which is laid out like them, and its divisor.
   virtual std::pair<Tensor, Tensor> cross_entropy(const Lines& lines, const LossTensors& tensors,
@@ -65,7 +64,7 @@ const Backend& cpu_backend();
 const Backend& gpu_backend();
 
 // The instruction set of the CPU kernels in use.
-const char* cpu_capability();
+std::string_view cpu_capability();
 
 // Whether CPU tensors go to the GPU launchers, and so to Triton's interpreter.
 extern std::atomic<bool> interpreting;

@@ -54,14 +54,14 @@ Tensor softmax_tensor_scale(const Tensor& input, IntArrayRef dim, optional<Scala
   check_tensor_scale(call, *scale);
   const ScalarType result = call.options.dtype, compute = compute_type(result);
   const bool is_constant = !may_be_differentiated(*scale);
-  if (is_constant && has_host_values(*scale) && scale->numel() == 1) {
-    return WithNumber(input, dim, dtype, scale->item(), rest...);
-  }
   if (is_constant && can_fuse(*scale, call)) {
     Load load = call.options.load;
     load.row_scale = scale->to(compute);
     return load.append_to(ops::softmax_forward, input, dim, result, call.options.log,
                           call.memory_format);
+  }
+  if (is_constant && has_host_values(*scale) && scale->numel() == 1) {
+    return WithNumber(input, dim, dtype, scale->item(), rest...);
   }
   const Tensor scaled =
       scale_logits(readable_as(input, result).to(compute), scale->to(compute), call);

@@ -34,8 +34,7 @@ std::pair<Tensor, Tensor> reduce_losses(const Tensor& losses, const Tensor& weig
 Tensor row_gradient(const Tensor& grad, const Tensor& divisor, const Loss& loss);
 
 // SoftmaxOutput's gradient: grad_scale * (p - target) / divisor, and with `out_grad` times `head`.
-// `saved` is p, or with
-// `is_data` the data. Classes are int64.
+// `saved` is p, or with `is_data` the data. Classes are int64.
 Tensor label_gradient(const Tensor& head, const Tensor& saved, bool is_data, const Tensor& label,
                       const LabelRule& rule);
 

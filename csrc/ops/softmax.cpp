@@ -11,14 +11,17 @@
 namespace softmax_ext {
 namespace {
 
-// Calls launch(backend, lines, target) so that `result` is filled.
-template <class Launch>
-void route(const Tensor& result, DimSet dims, const Launch& launch) {
-  const Lines lines(result, dims);
-  if (lines.can_walk(result)) return launch(backend_for(result), lines, result);
-  const Tensor moved = lines.regrouped(result.scalar_type());
-  launch(backend_for(result), Lines(moved, dims), moved);
-  moved_to(result, moved);
+// Fills `result`. With a `grad` this is the backward pass.
+void route(const Tensor& result, const Tensor& source, optional<Tensor> grad,
+           const Options& options) {
+  const Lines lines(result, options.dims);
+  if (!lines.can_walk(result)) {
+    const Tensor moved = lines.regrouped(result.scalar_type());
+    route(moved, source, grad, options);
+    return void(moved_to(result, moved));
+  }
+  if (grad) grad = readable(lines, *grad, result);
+  backend_for(result).softmax(lines, result, readable(lines, source, result), grad, options);
 }
 
 // Whether the kernels apply the masks themselves.
@@ -36,10 +39,7 @@ void fill_softmax(const Tensor& output, const Tensor& input, const Options& opti
     rest.load = {.safe = options.load.safe};
     return fill_softmax(output, formulas::logits({input, options}), rest);
   }
-  route(output, options.dims,
-        [&](const Backend& backend, const Lines& lines, const Tensor& target) {
-    backend.softmax(lines, target, readable(lines, input, target), options);
-  });
+  route(output, input, {}, options);
 }
 
 void fill_gradient(const Tensor& result, const Tensor& grad, const Tensor& output,
@@ -53,11 +53,7 @@ void fill_gradient(const Tensor& result, const Tensor& grad, const Tensor& outpu
     moved_to(result, formulas::hide(result, options.load, 0));
     return;
   }
-  route(result, options.dims,
-        [&](const Backend& backend, const Lines& lines, const Tensor& target) {
-    backend.softmax_backward(lines, target, readable(lines, grad, target),
-                             readable(lines, output, target), options);
-  });
+  route(result, output, grad, options);
 }
 
 template <By Means>

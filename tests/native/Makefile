@@ -39,8 +39,8 @@ no-avx: $(BUILD)/no-avx/DEFAULT/check
 
 # ---- Programs: BUILD/<way of building>/<capability>/check.
 
-vpath %.cpp $(CSRC)/cpu
-KERNELS := $(notdir $(patsubst %.cpp,%.o,$(wildcard $(CSRC)/cpu/*.cpp)))
+vpath %.cpp $(CSRC)/cpu $(CSRC)/cpu/ops $(CSRC)/cpu/memory
+KERNELS := $(notdir $(patsubst %.cpp,%.o,$(wildcard $(CSRC)/cpu/*/*.cpp)))
 DRIVER := main.o arrays.o softmax_cases.o loss_cases.o copy_cases.o stand_ins.o
 MACHINE = host
 
@@ -52,7 +52,7 @@ $(BUILD)/neon/%: WAY = -O3 -static
 $(BUILD)/neon/%: MACHINE = neon
 $(BUILD)/neon/%: override CXX = aarch64-linux-gnu-g++
 
-$(BUILD)/%/check: $$(addprefix $(BUILD)/$$*/,$(KERNELS) launch.o) \
+$(BUILD)/%/check: $$(addprefix $(BUILD)/$$*/,$(KERNELS) plan.o launch.o) \
     $$(addprefix $(BUILD)/$$(MACHINE)/driver/,$(DRIVER))
 	$(CXX) $(WAY) $^ -o $@
 

@@ -4,30 +4,38 @@
 
 namespace {
 
-// A drawn Masking, and what it means.
-class Masks {
+// A drawn Load, and what it means.
+class Options {
  public:
-  Masks(const Geometry& geometry, bool may_add, Random& random) {
-    masking.scale = random.pick<double>({1, 1, 1, 1, 0.125, -0.7, 3.3, 0});
-    masking.safe = random.one_in(3);
+  Options(const Geometry& geometry, ScalarType compute, bool may_add, Random& random) {
+    if (random.one_in(3)) return;
+    load.scale = random.pick<double>({1, 1, 1, 1, 0.125, -0.7, 3.3, 0});
+    load.safe = random.one_in(3);
     const Shape& shape = geometry.shape;
 
+    if (random.one_in(5)) {
+      scales_.emplace("scales", compute, Layout::kPerLine, geometry, random);
+      scales_->fill([&] { return 3 * random.centred(); });
+      load.scales = scales_->operand, load.scales->step = 0;
+    }
     if (random.one_in(2)) draw_mask(geometry, may_add, random);
     // The routes fuse causality only along an innermost dim.
     if (shape.inner == 1 && random.one_in(3)) {
       Dims strides(shape.sizes.size());
       if (!random.one_in(8)) strides[random.below(strides.size())] = 1;
-      masking.query = {nullptr, c10::kLong, strides, 0};
+      load.query = {nullptr, c10::kLong, strides, 0};
       queries_ = line_origins(shape.sizes, strides);
       describe("query strides", strides);
     }
-    describe("scale", masking.scale, "safe", masking.safe);
+    describe("scale", load.scale, "safe", load.safe);
   }
 
   const Array* array() const { return mask_ ? &*mask_ : nullptr; }
 
+  double scale(int64_t line) const { return scales_ ? scales_->get(line) : load.scale; }
+
   bool hides(int64_t line, int64_t i) const {
-    return (masking.query && i > queries_[line]) || (mask_ && !adds_ && mask_->get(line, i) == 0);
+    return (load.query && i > queries_[line]) || (mask_ && !adds_ && mask_->get(line, i) == 0);
   }
 
   // Of input * scale + mask, rounded as in the compute type.
@@ -35,7 +43,7 @@ class Masks {
     const auto rounded = [&](double value) { return round_to(precision.dtype, value); };
     std::vector<double> logits = input.read(line);
     for (int64_t i = 0; i < input.length; ++i) {
-      logits[i] = rounded(logits[i] * rounded(masking.scale));
+      logits[i] = rounded(logits[i] * rounded(scale(line)));
       if (adds_) logits[i] = rounded(logits[i] + rounded(mask_->get(line, i)));
       if (hides(line, i)) logits[i] = -kInfinity;
     }
@@ -43,11 +51,11 @@ class Masks {
   }
 
   Exact output(const Distribution& distribution, int64_t i, bool log) const {
-    if (masking.safe && distribution.is_empty()) return log ? -kInfinity : 0;
+    if (load.safe && distribution.is_empty()) return log ? -kInfinity : 0;
     return log ? distribution.log_probability(i) : distribution.probability(i);
   }
 
-  Masking masking;
+  Load load;
 
  private:
   void draw_mask(const Geometry& geometry, bool may_add, Random& random) {
@@ -59,30 +67,30 @@ class Masks {
       const bool keep = random.fraction() < kept;
       return !adds_ ? keep : keep ? 4 * random.centred() : -kInfinity;
     });
-    masking.mask = mask_->operand;
+    load.mask = mask_->operand;
   }
 
-  std::optional<Array> mask_;
+  std::optional<Array> scales_, mask_;
   bool adds_ = false;
   std::vector<int64_t> queries_;
 };
 
 void expect_gradient(const Array& result, int64_t line, const std::vector<double>& g,
-                     const std::vector<double>& y, const Masks& masks, bool log,
+                     const std::vector<double>& y, const Options& options, bool log,
                      const Precision& precision) {
   Exact sum = 0, magnitude = 0, grad_magnitude = 0;
-  bool live = !masks.masking.safe;
+  bool live = !options.load.safe;
   for (int64_t i = 0; i < result.length; ++i) {
-    if (!log && masks.hides(line, i)) continue;
+    if (!log && options.hides(line, i)) continue;
     const Exact term = log ? g[i] : Exact{g[i]} * y[i];
     sum += term, magnitude += std::abs(term), grad_magnitude += std::abs(g[i]);
     live |= y[i] != (log ? -kInfinity : 0);
   }
-  const double scale = masks.masking.scale;
+  const double scale = options.scale(line);
   const Exact flushed = precision_for(result.operand.dtype).tiny +
                         precision.tiny * (1 + 2 * grad_magnitude * std::abs(scale));
   for (int64_t i = 0; i < result.length; ++i) {
-    if (!live || masks.hides(line, i)) {
+    if (!live || options.hides(line, i)) {
       expect(result, line, i, 0);
       continue;
     }
@@ -106,16 +114,16 @@ void check_softmax(Random& random) {
   Array input("input", from, Layout::kSource, geometry, random);
   Array output("output", to, Layout::kResult, geometry, random);
   fill_logits(input, random);
-  const Masks masks(geometry, /*may_add=*/true, random);
+  const Options options(geometry, precision_for(to).dtype, /*may_add=*/true, random);
 
-  const Softmax call{geometry.shape, output.operand, input.operand, masks.masking, log};
-  run([&] { launch(call); }, {&input, masks.array()}, {&output}, random);
+  const Softmax call{geometry.shape, output.operand, input.operand, {}, options.load, log};
+  run([&] { launch(call); }, {&input, options.array()}, {&output}, random);
 
   const Precision precision = precision_for(to);
   for (int64_t line = 0; line < geometry.lines; ++line) {
-    const Distribution distribution = masks.distribution(input, line, precision);
+    const Distribution distribution = options.distribution(input, line, precision);
     for (int64_t i = 0; i < output.length; ++i) {
-      const Exact value = masks.output(distribution, i, log);
+      const Exact value = options.output(distribution, i, log);
       expect(output, line, i, value,
              log ? distribution.log_error(i) : distribution.error(i, value));
     }
@@ -131,26 +139,26 @@ void check_softmax_backward(Random& random) {
   Array grad("grad", from, Layout::kSource, geometry, random);
   Array output("output", from, Layout::kSource, geometry, random);
   Array result("result", to, Layout::kResult, geometry, random);
-  const Masks masks(geometry, /*may_add=*/false, random);
+  const Options options(geometry, precision_for(from).dtype, /*may_add=*/false, random);
 
   const Precision precision = precision_for(from);
   Array input("input", from, Layout::kResult, geometry, random);
   fill_logits(input, random);
   grad.fill([&] { return random.centred(); });
   for (int64_t line = 0; line < geometry.lines; ++line) {
-    const Distribution distribution = masks.distribution(input, line, precision);
+    const Distribution distribution = options.distribution(input, line, precision);
     const bool spoiled = !log && random.one_in(8);
     for (int64_t i = 0; i < output.length; ++i) {
-      output.set(line, i, masks.output(distribution, i, log));
-      if (spoiled && masks.hides(line, i)) grad.set(line, i, kNaN);
+      output.set(line, i, options.output(distribution, i, log));
+      if (spoiled && options.hides(line, i)) grad.set(line, i, kNaN);
     }
   }
 
-  const SoftmaxBackward call{geometry.shape, result.operand, grad.operand,
-                             output.operand, masks.masking,  log};
-  run([&] { launch(call); }, {&grad, &output, masks.array()}, {&result}, random);
+  const Softmax call{geometry.shape, result.operand, output.operand,
+                     grad.operand,   options.load,   log};
+  run([&] { launch(SoftmaxBackward{call}); }, {&grad, &output, options.array()}, {&result}, random);
 
   for (int64_t line = 0; line < geometry.lines; ++line) {
-    expect_gradient(result, line, grad.read(line), output.read(line), masks, log, precision);
+    expect_gradient(result, line, grad.read(line), output.read(line), options, log, precision);
   }
 }
