@@ -34,6 +34,7 @@ class Suite(NamedTuple):
 GPU_PEERS = ("torch", "inductor", "liger", "quack")
 SUITES = {
     "rows": Suite(tables.rows, draws.rows),
+    "columns": Suite(tables.columns, draws.columns),
     "mixed": Suite(
         tables.mixed, draws.mixed, ("torch", "onnxruntime", "onednn", "inductor"), GPU_PEERS
     ),
@@ -42,6 +43,7 @@ SUITES = {
     "attention": Suite(
         tables.attention, draws.attention, ("torch", "inductor"), ("torch", "inductor")
     ),
+    "scales": Suite(tables.scales, None, ("torch", "number"), ("torch", "number")),
     "loss": Suite(tables.loss, draws.loss, ("torch", "inductor"), GPU_PEERS),
     "sweep": Suite(None, draws.sweep),
 }
@@ -61,7 +63,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("--threads", type=int, help="CPU threads; by default 1, and 1 or 2 in the sweep")
     add("--dtype", nargs="+", choices=["float32", "float64", "bfloat16", "float16"])
     add("--log", action="store_true", help="log_softmax in place of softmax")
-    add("--backward", action=argparse.BooleanOptionalAction, help="time forward plus backward")
+    add("--backward", action=argparse.BooleanOptionalAction, help="time the backward pass alone")
     add("--peers", nargs="+", choices=PEERS, help="by default, all that suit the suite")
     add("--warm-heap", action="store_true", help="keep freed memory mapped (glibc only)")
     add("--memory", action="store_true", help="measure peak extra memory, as the loss suite does")
@@ -102,7 +104,7 @@ def choose_problems(arguments: argparse.Namespace) -> list[Problem]:
     if arguments.log:
         problems = [replace(p, op="log_softmax") if p.op == "softmax" else p for p in problems]
     if arguments.backward is not None:
-        problems = [replace(p, backward=arguments.backward) for p in problems]
+        problems = [replace(p, backward=arguments.backward, with_forward=False) for p in problems]
     if arguments.threads:
         problems = [replace(p, threads=None) for p in problems]
     by_name = {str(p): p for p in (p.shrunk_to(arguments.max_mb * 1e6) for p in problems)}

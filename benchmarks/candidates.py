@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any
 
 import torch
+import torch._functorch.config
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -78,6 +79,11 @@ def stock(problem: Problem, tensors: Tensors) -> Forward:
     return _compile(forward) if problem.interface in ("compiled", "backend") else forward
 
 
+def number(problem: Problem, tensors: Tensors) -> Forward:
+    """Ours, with a number in place of a tensor as the scale."""
+    return ours(problem, replace(tensors, scale=None))
+
+
 def inductor(problem: Problem, tensors: Tensors) -> Forward:
     return _compile(_unfused(problem, tensors))
 
@@ -120,6 +126,7 @@ def quack(problem: Problem, tensors: Tensors) -> Forward:
 
 PEERS = {
     "torch": stock,
+    "number": number,
     "inductor": inductor,
     "onnxruntime": onnx_runtime,
     "onednn": onednn,
@@ -150,7 +157,14 @@ def _call(forward: Forward, problem: Problem, tensors: Tensors) -> Callable[[], 
         output = forward(tensors.input)
         return output, torch.autograd.grad(output, leaves, tensors.grad)[0]
 
-    return forward_and_backward
+    if problem.with_forward:
+        return forward_and_backward
+    # A compiled backward pass may otherwise overwrite what was saved, and so run only once.
+    with torch._functorch.config.patch(donated_buffer=False):
+        output = forward(tensors.input)
+        backward = partial(torch.autograd.grad, output, leaves, tensors.grad, retain_graph=True)
+        backward()
+    return lambda: backward()[0]
 
 
 def _reference(problem: Problem, tensors: Tensors) -> object:
@@ -200,6 +214,8 @@ def _unfused(problem: Problem, tensors: Tensors) -> Forward:
     else:
         softmax = _bind(function, problem.dim)  # type: ignore[assignment]
     mask, scale = tensors.mask, _scale(tensors)
+    if isinstance(scale, Tensor) and scale.ndim > 0:
+        scale = scale.to(tensors.input.dtype)
     if mask is None:
         return softmax
     if mask.is_floating_point():
@@ -236,10 +252,14 @@ def _gpu_peer(problem: Problem, tensors: Tensors, module: str, name: str) -> For
     """Liger and QuACK both take plain 2-D rows."""
     plain = Problem(problem.shape, problem.dim, problem.group, problem.op, problem.dtype)
     _require(
-        replace(problem, backward=False, widen=False) == plain
+        replace(problem, backward=False, with_forward=False, widen=False) == plain
         and problem.dims == [len(problem.shape) - 1]
         and problem.op in ("softmax", "cross_entropy"),
         "only plain softmax and cross-entropy over the last dim",
+    )
+    _require(
+        problem.with_forward or not problem.backward or problem.op == "softmax",
+        "a loss may overwrite its logits",
     )
     function = getattr(import_module(module), name)
     if problem.op == "cross_entropy":

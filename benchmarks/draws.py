@@ -30,6 +30,13 @@ def other_dims(random: Random, elements: int) -> Problem:
     return Problem((max(1, elements // (length * inner)), length, inner), 1, group="other dims")
 
 
+def columns(random: Random) -> Problem:
+    elements = _size(random, 4 * FEWEST, MOST)
+    length = _size(random, 16, min(elements // 64, 50_000))
+    inner = _size(random, 64, elements // length)
+    return Problem((max(1, elements // (length * inner)), length, inner), 1, group="columns")
+
+
 def mixed(random: Random, elements: int | None = None) -> Problem:
     regime = random.choice([rows, narrow_rows, other_dims])
     values = random.choices(["normal", "wide", "mostly -inf"], [8, 1, 1])[0]
@@ -72,7 +79,7 @@ def loss(random: Random, elements: int | None = None) -> Problem:
         problem = Problem((elements // classes, classes), group="vocabulary")
         if random.random() < 0.5:
             problem = replace(problem, dtype=torch.bfloat16, widen=random.random() < 0.5)
-    return replace(problem, dim=1, op="cross_entropy", backward=True)
+    return replace(problem, dim=1, op="cross_entropy", backward=True, with_forward=True)
 
 
 def sweep(random: Random) -> Problem:
@@ -97,6 +104,7 @@ def sweep(random: Random) -> Problem:
         widen=dtype.itemsize == 2 and problem.op != "softmax_output" and random.random() < 0.3,
         interface=interface,
         backward=random.random() < 0.5,
+        with_forward=False,
         threads=random.choice([1, 2]),
     )
     if problem.op == "softmax" and random.random() < 0.3:

@@ -24,10 +24,12 @@ class Problem:
     preserve_format: bool = False
     masking: str | None = None  # with a scale: padding mask, full mask, boolean mask, causal
     target: str = "classes"  # half ignored, weighted, smoothed, probabilities
+    head_scales: bool = False  # the scale is a tensor, with a value for each head
     learned: bool = False  # the scale is a tensor, and it or the probabilities get a gradient too
     interface: str = "function"  # module, torch.ops, compiled, backend, override
     requires_grad: bool = False
-    backward: bool = False  # time forward plus backward
+    backward: bool = False  # time the backward pass
+    with_forward: bool = False  # and the forward pass with it
     threads: int | None = None  # None leaves the count as it is
 
     def __str__(self) -> str:
@@ -63,10 +65,11 @@ class Problem:
         """The bytes read and written if each pass touches each full-size tensor once."""
         if self.op == "cross_entropy":
             reads = 2 if self.target == "probabilities" else 1
-            return self.input_bytes * (2 * reads + 1 if self.backward else reads)
-        output_bytes = math.prod(self.shape) * self.output_dtype.itemsize
-        forward = self.input_bytes + output_bytes
-        return 2 * forward + output_bytes if self.backward else forward
+            forward, backward = reads * self.input_bytes, (reads + 1) * self.input_bytes
+        else:
+            output_bytes = math.prod(self.shape) * self.output_dtype.itemsize
+            forward, backward = self.input_bytes + output_bytes, self.input_bytes + 2 * output_bytes
+        return backward + forward * self.with_forward if self.backward else forward
 
     def shrunk_to(self, max_bytes: float) -> "Problem":
         """Halves the batch, and the rows once there is only one, until the input fits."""
@@ -102,6 +105,8 @@ def make_tensors(problem: Problem, device: torch.device) -> Tensors:
             tensors.target.requires_grad_(problem.backward)
         elif problem.learned:
             tensors.scale = torch.tensor(SCALE, requires_grad=problem.backward)
+        elif problem.head_scales:
+            tensors.scale = torch.full((problem.shape[1], 1, 1), SCALE)
         if problem.target == "weighted":
             tensors.weight = torch.rand(problem.shape[1], dtype=problem.output_dtype) + 0.5
         if problem.backward and problem.op != "cross_entropy":

@@ -20,6 +20,14 @@ def rows() -> list[Problem]:
     return [Problem(shape, group="rows") for shape in shapes]
 
 
+def columns() -> list[Problem]:
+    """Other dims with a wide inner size, in the cache and far beyond it."""
+    near = [(1, 600, 850), (1, 1500, 1100), (1, 2048, 768), (3, 91, 12000), (12, 384, 384)]
+    far = [(1, 8192, 6144), (1, 7001, 6007), (1, 80000, 640), (2, 171, 147456)]
+    groups = {"in cache": near, "beyond the cache": far}
+    return [Problem(shape, 1, group) for group in groups for shape in groups[group]]
+
+
 def mixed() -> list[Problem]:
     """An even mix of rows, narrow rows and other dims."""
     rows = [
@@ -111,6 +119,11 @@ def attention() -> list[Problem]:
     return [Problem(shape, group=m, masking=m) for m in MASKINGS for shape in shapes]
 
 
+def scales() -> list[Problem]:
+    """Attention in bfloat16 with a scale for each head."""
+    return [replace(p, dtype=torch.bfloat16, head_scales=True) for p in attention()]
+
+
 def loss() -> list[Problem]:
     """Cross-entropy, forward plus backward, for vocabularies and segmentation maps."""
     vocabularies = [(1024, 1000), (512, 32000), (256, 50257), (128, 128256), (32, 256000)]
@@ -121,7 +134,9 @@ def loss() -> list[Problem]:
         for shape, widen in product(vocabularies, (False, True))
     ]
     problems += [Problem(shape, group="segmentation") for shape in maps]
-    return [replace(p, dim=1, op="cross_entropy", backward=True) for p in problems]
+    return [
+        replace(p, dim=1, op="cross_entropy", backward=True, with_forward=True) for p in problems
+    ]
 
 
 def on_gpu(problems: list[Problem]) -> list[Problem]:
