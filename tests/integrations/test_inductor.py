@@ -121,7 +121,10 @@ def test_a_hiding_mask_is_inverted_outside_inductor():
         return x.masked_fill(hidden, -torch.inf).softmax(-1)
 
     torch._dynamo.reset()
-    x, hidden = torch.randn(2, 9, 9), torch.ones(9, 9, dtype=torch.bool).triu(1)
+    x, hidden = torch.randn(8, 9, 9), torch.ones(9, 9, dtype=torch.bool).triu(1)
     compiled = torch.compile(attend, backend=backend)
     torch.testing.assert_close(compiled(x, hidden), attend(x, hidden))
     assert "softmax_ext::_invert" in ops_run_by(compiled, x, hidden)
+    # Beside fewer logits, the inverted mask would take too much memory.
+    torch._dynamo.reset()
+    assert "softmax_ext::softmax" not in ops_run_by(compiled, x[:2], hidden)

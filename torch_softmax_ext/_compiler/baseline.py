@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from torch import sym_max
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -167,8 +168,9 @@ def _is_negligible(node: Node, call: Call) -> bool:
     value, logits = example(views.base(node)), example(call.logits)
     if call.is_loss:
         return not always_equal(value.numel(), logits.numel())
-    size = value.numel() * value.itemsize
-    return statically_known_true(size * _NEGLIGIBLE <= logits.numel() * logits.itemsize)
+    # As a quotient, the symbolic sizes that the two share cancel.
+    repeats = logits.numel() // sym_max(value.numel(), 1)
+    return statically_known_true(repeats * logits.itemsize >= _NEGLIGIBLE * value.itemsize)
 
 
 def _is_live(node: Node) -> bool:
