@@ -87,7 +87,7 @@ inline constexpr int64_t kKeptSegmentBytes = 4 << 10;
 // the size of a loss's tile.
 inline constexpr int64_t kSharedBytes = 128 << 10;
 
-// Softmax does so little for each row that the pipeline beats registers above this size.
+// Except in log-softmax, a row takes so little work that the pipeline beats registers above this.
 inline constexpr int64_t kUnpipelinedBytes = 256;
 
 // A loss only sums its rows, and shorter ones do as well in tiles.
@@ -131,7 +131,7 @@ inline constexpr int64_t kMinThreadRunBytes = 256;
 inline constexpr int64_t kTilesPerThread = 4;
 
 // Columns up to this size in all are probably in cache, where prefetching them only costs.
-inline constexpr int64_t kCachedBytes = 2 << 20;
+inline constexpr int64_t kCachedBytes = 1 << 20;
 
 // A result is streamed if it and its inputs overflow the last cache, and each thread's share its
 // own caches too. A run's ends are slow to stream, so runs must have some length.
