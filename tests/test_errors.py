@@ -203,6 +203,11 @@ def test_the_op_refuses_a_repeated_or_unknown_keyword(options):
         torch.ops.softmax_ext.softmax(x, 1, **options)
 
 
+def test_a_numpy_integer_beyond_64_bits_is_named(function):
+    dim = pytest.importorskip("numpy").uint64(2**63)
+    assert_refused(function, {"input": ones(2, 3), "dim": dim}, ValueError, "^dim .*64-bit")
+
+
 @pytest.mark.parametrize("value", [2**63, -(2**63) - 1, 10**400], ids=["above", "below", "far"])
 def test_an_integer_beyond_64_bits_is_named(function, value):
     softmax, loss = {"input": ones(2, 3)}, {"input": ones(2, 3), "target": classes(2)}

@@ -48,9 +48,11 @@ bool suits_pipeline(const Problem& problem) {
     return !problem.is_spread && length > kMinPipelinedLossVectors * problem.lanes;
   }
   const bool is_long = !problem.fits_registers(true) || problem.line_bytes > kUnpipelinedBytes;
-  if (!problem.load.has_options()) return problem.log && !problem.is_gradient ? !problem.fits_registers(true) : is_long;
+  if (!problem.load.has_options())
+    return problem.log && !problem.is_gradient ? !problem.fits_registers(true) : is_long;
   // Attention's rows. They are never in chunks, so their exponentials can always be kept.
-  return is_long && !problem.log && !problem.load.hides() && (problem.is_gradient || problem.line_bytes <= kChunkBytes);
+  return is_long && !problem.log && !problem.load.hides() &&
+         (problem.is_gradient || problem.line_bytes <= kChunkBytes);
 }
 
 void choose_schedule(Plan& plan, const Problem& problem) {

@@ -141,6 +141,6 @@ inline constexpr int64_t kStreamedRunBytes = 16 << 10;
 
 // Scratch up to this size is on the stack, which spares small calls an allocation. Several
 // are live at once, and a thread's whole stack may be 128 KB.
-inline constexpr int64_t kStackScratchBytes = 2 << 10;
+inline constexpr int64_t kStackScratchBytes = 3 << 10;
 
 }  // namespace softmax_ext::cpu

@@ -7,9 +7,10 @@
 
 namespace softmax_ext::cpu::CPU_CAPABILITY {
 
-// A tile's buffers. The first two are for an op's inputs, or for what it makes of them. Only the
-// pipeline packs its result apart, and it has no mask that hides.
-enum Buffer { kFirst, kSecond, kResult, kMask = kResult, kBias, kScales, kWeights, kBuffers };
+// A tile's buffers. The first two are for an op's inputs, or for what it makes of them. Names that
+// share a buffer never meet in one call.
+enum Buffer { kFirst, kSecond, kMask, kScales, kBuffers };
+inline constexpr Buffer kBias = kSecond, kWeights = kMask, kResult = kMask;
 
 // `count` buffers of `size` elements, each on a cache line.
 template <class C>

@@ -39,7 +39,7 @@ class InTiles {
     const bool is_chunked = tile.is_chunked(),
                keeps = Op::kKeepsTerms && tile.plan.kept != Kept::kNowhere;
     const bool in_result = tile.plan.kept == Kept::kInResult;
-    const auto terms = is_chunked || in_result ? kept_(tile) : tile.in(scratch[kFirst]);
+    const auto terms = keeps && (is_chunked || in_result) ? kept_(tile) : tile.in(scratch[kFirst]);
     const auto peaks = tile.per_line(statistics[kPeak]);
     View<C, Tile::kRows> logits;
     if (passes & kSummarize) {
