@@ -14,7 +14,7 @@ ops = torch.ops.softmax_ext
 
 def test_only_the_packet_chooses_the_overload_for_a_tensor_scale():
     input, scale = torch.randn(2, 5), torch.tensor(2.0)
-    assert_identical(ops.softmax(input, -1, scale=scale), ext.softmax(input * 2))
+    assert_identical(ops.softmax(input, -1, scale=scale), ext.softmax(input, scale=2))
     with pytest.raises(RuntimeError, match="scale"):
         ops.softmax.default(input, -1, scale=scale)
 
