@@ -43,8 +43,16 @@ template <class Tile, class C>
   const auto visible =
       masked ? tile.read(*load.mask, buffer, /*shared=*/!load.query) : tile.in(buffer);
   if (!load.query) return visible;
+  const auto queries = tile.place(*load.query);
+  if (Tile::kRows && !masked && tile.blocks == 1 && queries.line_stride == 1) {
+    // Each row sees one entry more than the row before, so their masks are windows on one.
+    const int64_t back = tile.count - 1, size = tile.length + back;
+    const int64_t seen = std::clamp<int64_t>(queries(0, back) + 1 - tile.begin, 0, size);
+    std::fill_n(std::fill_n(buffer, seen, mask_of<C>(true)), size - seen, mask_of<C>(false));
+    return {buffer + back, -1};
+  }
   PerLine<C> last_seen;
-  tile.each_slot([&, queries = tile.place(*load.query)](int64_t slot, int64_t block, int64_t line) {
+  tile.each_slot([&](int64_t slot, int64_t block, int64_t line) {
     last_seen[slot] = std::clamp<int64_t>(queries(block, line) - tile.begin, -1, tile.length);
   });
   tile.loops().write(visible, [=, lasts = tile.per_line(last_seen)](Strip strip) {
@@ -56,22 +64,17 @@ template <class Tile, class C>
   return visible;
 }
 
-// f(at, otherwise) for a strip of a view that may have no data.
-template <class C, bool Rows, class T>
-auto or_else(View<C, Rows, T> view, Strip strip) {
-  return [first = view.data ? view.address(strip, 0) : nullptr, step = view.pitch](int64_t at,
-                                                                                   C otherwise) {
-    return first ? load<C>(first + (Rows ? at : at * step)) : Vec<C>(otherwise);
-  };
-}
+// The bias of logits that have none, which come at most a chunk and a last step at a time.
+alignas(kCacheLineBytes) inline char zeros[2 * kChunkBytes];
 
-// The source of a tile's Options, or of NoOptions. Only with `MayHide` may the load hide entries.
-template <bool HasOptions, bool MayHide, class T, class C, bool Rows>
+// The source of a tile's Options, or of NoOptions. Only with `Hides` may the load hide entries, and
+// for logits it then must: a branch at each vector would cost them a tenth of their time.
+template <bool HasOptions, bool Hides, class T, bool IsGradient = false, class C, bool Rows>
 auto read_options(const Tile<C, Rows>& tile, const Load& load, Scratch<C>& scratch) {
   if constexpr (HasOptions) {
     const auto& [scale, scales, mask, query, safe] = load;
     View<C, Rows> line_scales, visible;
-    View<C, Rows, T> bias;
+    View<C, Rows, T> bias{reinterpret_cast<T*>(zeros)};
     // Rows read their scales where they lie, since a pipeline's are too many for a buffer.
     if (scales && Rows && tile.blocks == 1)
       line_scales = tile.own(*scales);
@@ -79,15 +82,16 @@ auto read_options(const Tile<C, Rows>& tile, const Load& load, Scratch<C>& scrat
       line_scales = {tile.read_lines(*scales, scratch[kScales]), 1};
     if (mask && !load.has_boolean_mask())
       bias = tile.template read<T>(*mask, scratch[kBias], /*shared=*/true);
-    if (MayHide && load.hides()) visible = read_visible(tile, load, scratch[kMask]);
+    if (Hides && load.hides()) visible = read_visible(tile, load, scratch[kMask]);
 
     return [=, number = C(scale)](Strip strip) {
       const C* own = line_scales.data ? line_scales.address({strip.number}, 0) : nullptr;
-      return [factor = !own   ? Vec<C>(number)
-                       : Rows ? Vec<C>(*own)
-                              : Vec<C>::loadu(own),
-              bias = or_else(bias, strip), visible = or_else(visible, strip)](int64_t at) {
-        return Options<C, MayHide>{factor, bias(at, -0.0), visible(at, mask_of<C>(true))};
+      const Vec<C> factor = !own ? Vec<C>(number) : Rows ? Vec<C>(*own) : Vec<C>::loadu(own);
+      const bool hides = Hides && (!IsGradient || visible.data);
+      return [factor, hides, bias = bias(IsGradient ? Strip{} : strip),
+              visible = visible(hides ? strip : Strip{})](int64_t at) {
+        return Options<C, Hides>{factor, IsGradient ? Vec<C>(0) : bias(at),
+                                 hides ? visible(at) : Vec<C>(mask_of<C>(true))};
       };
     };
   } else {

@@ -63,7 +63,9 @@ struct LogSoftmaxOp {
 
   // The terms below the peak, and all of them.
   static Vecs<C, 2> summarize(Exponentials<C> x) {
-    return {if_equal(x.gap, Vec<C>(0), Vec<C>(0), x.term), x.term};
+    // As integers, which leaves the multipliers to the exponential.
+    const auto is_peak = bit_cast<Bits<C>>(bit_cast<Bits<C>>(x.gap) == 0);
+    return {bit_cast<Vec<C>>(bit_cast<Bits<C>>(x.term) & ~is_peak), x.term};
   }
 
   // Those sums differ by the number of maximal elements, and chunks are short enough to tell it. A

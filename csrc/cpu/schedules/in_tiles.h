@@ -85,10 +85,10 @@ class InTiles {
     // Log-softmax sums the hidden entries too.
     const Tile tile = call_.log ? whole : visible_part(whole, call_.load);
     const bool is_chunked = tile.is_chunked(), writes_cache = !tile.plan.streams;
-    const auto values =
-        loaded<Op>(read_options<Op::kHasOptions, /*MayHide=*/true, T>(tile, call_.load, scratch),
-                   tile.template read<T>(*call_.grad, scratch[kSecond]),
-                   tile.template read<T>(call_.source, scratch[kFirst]));
+    const auto options = read_options<Op::kHasOptions, /*Hides=*/true, T, /*IsGradient=*/true>(
+        tile, call_.load, scratch);
+    const auto values = loaded<Op>(options, tile.template read<T>(*call_.grad, scratch[kSecond]),
+                                   tile.template read<T>(call_.source, scratch[kFirst]));
     if (passes & kSummarize) {
       // After a chunk comes the next, but a whole tile is finished at once.
       const auto first = is_chunked ? next(whole, *call_.grad)

@@ -68,7 +68,8 @@ void run_pipelined(const Softmax& call, const Tile<C, true>& whole, Scratch<C>& 
     const auto result = tile.template own<T>(call.result);
     const auto source =
         passes == kFinish && plan.kept != Kept::kNowhere ? result : read(call.source, kFirst);
-    const auto options = read_options<HasOptions, /*MayHide=*/false, T>(tile, call.load, scratch);
+    const auto options =
+        read_options<HasOptions, /*Hides=*/false, T, !Op::kHasPeak>(tile, call.load, scratch);
     const auto run = [&](auto values, auto terms, const auto&... ahead) {
       const auto into = [&](View<C, true, T> view) {
         Pipeline<C, T> pipeline = statistics.pipeline(tile);
