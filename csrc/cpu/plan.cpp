@@ -231,7 +231,7 @@ void choose_tiles(Plan& plan, const Problem& problem) {
 bool should_stream(const Plan& plan, const Problem& problem) {
   const Operand *result = problem.result, *second = problem.second_source;
   if (!problem.instructions.can_stream || !result || result->dtype != plan.dtype) return false;
-  const auto& [sizes, length, inner] = problem.shape;
+  const Dims& sizes = problem.shape.sizes;
   const int64_t element_bytes = c10::elementSize(result->dtype);
   const auto is_read = [&](const Operand& operand) {
     return std::ranges::equal(sizes, operand.strides, [](int64_t size, int64_t stride) {

@@ -1,6 +1,7 @@
 // An op of torch.ops.softmax_ext: one C++ signature for its callers and for all its kernels.
 #pragma once
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 

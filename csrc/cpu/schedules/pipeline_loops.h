@@ -19,6 +19,9 @@ struct Stages {
   Values values;
   Terms kept;
 };
+// Clang deduces an aggregate's arguments only from version 17.
+template <class... Parts>
+Stages(Parts...) -> Stages<Parts...>;
 
 // Three segments of one length, and what is known of them.
 template <class Op, class C>
