@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.exc import InductorError
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
@@ -68,6 +69,15 @@ def fused_attention(ops):
     return sum(count for op, count in ops.items() if "flash_attention" in op)
 
 
+def inductor_compiles(function, inputs):
+    """With AVX2, torch 2.11 writes invalid C++ for some graphs, which leaves nothing to compare."""
+    try:
+        observe(compiled(function, "inductor"), inputs)
+    except InductorError:
+        return False
+    return True
+
+
 def assert_no_worse(function, inputs, eps, elements):
     """Compares the two backends, and returns the ops that each ran: ours, then Inductor's.
 
@@ -102,7 +112,9 @@ def test_generated_graphs(seeds):
         program = generate_between_products(seed)
         function, inputs = program.function(), list(program.inputs.values())
         # A graph with no rewrite is Inductor's own.
-        if not autograd_refuses(function, inputs) and rewrites(function, *inputs):
+        if autograd_refuses(function, inputs) or not rewrites(function, *inputs):
+            continue
+        if inductor_compiles(function, inputs):
             assert_no_worse(function, inputs, program.eps, inputs[0].numel())
             compared += 1
     assert compared >= len(seeds) // 8
@@ -175,7 +187,7 @@ def test_attention_with_dropout_is_rewritten_because_the_cpu_cannot_fuse_it():
 
 
 def test_inductor_is_asked_with_the_callers_options():
-    function, inputs = attention(SCORES["multiplied"]), attention_inputs()
+    function, inputs = attention(SCORES["divided and masked"]), attention_inputs()
     assert rewrites(function, *inputs) == 0
     torch._dynamo.reset()
     unfused = torch.compile(function, backend=backend, options={"pattern_matcher": False})
