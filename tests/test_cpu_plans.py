@@ -93,7 +93,9 @@ def test_both_sides_of_each_change_of_plan_are_accurate(growing, call, dtype):
     verify_both_sides(call, SHAPES[growing], SMALL, dtype, transposed="transposed" in growing)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str
+)
 @pytest.mark.parametrize("growing", LARGE_SHAPES)
 def test_so_are_those_that_only_large_tensors_reach(set_threads, growing, dtype):
     set_threads(2)

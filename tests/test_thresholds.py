@@ -49,7 +49,11 @@ def verify_every_op(input):
     verify_loss(input, class_targets(input), reduction="none", label_smoothing=0.1)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "dtype",  # bfloat16 is computed in float32, and so has the same thresholds
+    [torch.float32, torch.float64, pytest.param(torch.bfloat16, marks=pytest.mark.slow)],
+    ids=str,
+)
 @pytest.mark.parametrize("name", CONSTANTS)
 def test_sizes_around_a_threshold_are_accurate(name, dtype):
     for threshold in element_counts(name, dtype):
