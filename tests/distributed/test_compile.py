@@ -109,11 +109,6 @@ def verify_offsets(mesh, splits, shape, wrap):
     verify_softmax(False, input, mask=torch.rand(shape) < 0.8, is_causal=True, wrap=wrap)
 
 
-def verify_uneven_shards(mesh, splits):
-    with torch.compiler.config.patch(compile_on_one_rank=True):
-        verify_offsets(mesh, splits, (5, 5), partial(compiled, backend="inductor"))
-
-
 @needs_one_rank
 @each_layout((PAIR, [0]), (PAIR, [1]), (SQUARE, [0, 1]), (SQUARE, [1, 1]))
 @on_ranks
@@ -133,15 +128,13 @@ def test_under_compile_on_one_rank_every_rank_traces_the_same_graphs(mesh, split
 
 
 @needs_one_rank
-@each_layout((PAIR, [0]), (PAIR, [1]))
+@each_layout(
+    (PAIR, [0]),
+    (PAIR, [1]),
+    pytest.param(SQUARE, [1, 1], marks=pytest.mark.slow),
+    pytest.param(LINE, [1], marks=pytest.mark.slow),
+)
 @on_ranks
 def test_under_compile_on_one_rank_shards_may_be_uneven(mesh, splits):
-    verify_uneven_shards(mesh, splits)
-
-
-@pytest.mark.slow
-@needs_one_rank
-@each_layout((SQUARE, [1, 1]), (LINE, [1]))
-@on_ranks
-def test_so_may_those_of_four_ranks(mesh, splits):
-    verify_uneven_shards(mesh, splits)
+    with torch.compiler.config.patch(compile_on_one_rank=True):
+        verify_offsets(mesh, splits, (5, 5), partial(compiled, backend="inductor"))
