@@ -58,10 +58,13 @@ bool suits_pipeline(const Problem& problem) {
 void choose_schedule(Plan& plan, const Problem& problem) {
   const auto& [sizes, length, inner] = problem.shape;
   const int64_t lanes = problem.lanes;
-  // Packing wide columns of 16 bits would cost more than their gradient does.
+  // Packing wide columns of 16 bits would cost more than their gradient does. Small matrices are
+  // packed in any case, in blocks.
+  const bool is_wide =
+      inner >= lanes && kMinGradientBlocks * inner * problem.line_bytes > kTileBytes;
   const bool may_use_registers =
       problem.has_every_schedule &&
-      !(problem.is_gradient && inner >= lanes && problem.source.dtype != problem.compute);
+      !(problem.is_gradient && is_wide && problem.source.dtype != problem.compute);
   const bool is_pipelined = suits_pipeline(problem);
   // Whichever orientation fills the lanes.
   if (inner > 1) {
